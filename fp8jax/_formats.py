@@ -1,0 +1,62 @@
+"""The FP8 formats, and the arithmetic of their scales."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+E4M3 = jnp.float8_e4m3fn
+E5M2 = jnp.float8_e5m2
+HOPPER_DTYPES = (jnp.dtype(E4M3), jnp.dtype(E5M2))
+FP8_DTYPES = (*HOPPER_DTYPES, jnp.dtype(jnp.float8_e4m3fnuz), jnp.dtype(jnp.float8_e5m2fnuz))
+MIN_SCALE = 2.0**-126
+MANTISSA_BITS = 23
+_MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
+_NAMES = dict(zip(("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"), FP8_DTYPES, strict=True))
+
+
+def fp8_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """Checks an FP8 dtype, given as a dtype or by name."""
+    for name, known in _NAMES.items():
+        if dtype.lower() in (name, known.name) if isinstance(dtype, str) else dtype == known:
+            return known
+    raise ValueError(f"{dtype!r} is not an FP8 dtype. Use fp8jax.E4M3, fp8jax.E5M2 or one of {', '.join(_NAMES)}.")
+
+
+def largest(dtype: DTypeLike) -> float:
+    return float(jnp.finfo(dtype).max)
+
+
+def bits(x: ArrayLike) -> Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(x: ArrayLike) -> Array:
+    return lax.bitcast_convert_type(x, jnp.float32)
+
+
+def magnitude_bits(x: Array) -> Array:
+    """Integers that order as |x| does, with NaN on top: a float maximum may drop a NaN, an integer one cannot."""
+    return bits(x.astype(jnp.float32)) & 0x7FFFFFFF
+
+
+def amax(x: Array, axis: int | tuple[int, ...] | None = None, keepdims: bool = False) -> Array:
+    return from_bits(jnp.max(magnitude_bits(x), axis, keepdims=keepdims, initial=0))
+
+
+def scale_for(amax: Array, dtype: DTypeLike, pow2: bool) -> Array:
+    """The scale that maps `amax` into the range of `dtype`. It is NaN where `amax` is not finite."""
+    if pow2:
+        # Subtracting exponents is exact; a division could round across a power of two.
+        top = int(jnp.finfo(dtype).max.astype("float32").view("int32")) - (127 << MANTISSA_BITS)
+        scale = from_bits(jnp.maximum((bits(amax) - top + _MANTISSA_MASK) & ~_MANTISSA_MASK, 1 << MANTISSA_BITS))
+    else:
+        # Hidden from XLA, which would multiply by a rounded reciprocal of a constant.
+        scale = jnp.maximum(amax / lax.optimization_barrier(jnp.float32(largest(dtype))), MIN_SCALE)
+    return jnp.where(jnp.isfinite(amax), scale, jnp.nan)
+
+
+def saturating_cast(scaled: Array, dtype: DTypeLike) -> Array:
+    """Rounds to nearest even, with values beyond the range of `dtype` at its ends."""
+    top = largest(dtype)
+    # Without the barrier, XLA drops a narrowing cast that is widened again, and the rounding with it.
+    return lax.optimization_barrier(jnp.clip(scaled, -top, top).astype(dtype))
