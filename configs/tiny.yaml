@@ -1,0 +1,27 @@
+# A byte-level model that learns in about a minute and a half on two CPU cores.
+steps: 300
+log_every: 10
+eval_every: 100
+
+model:
+  vocab_size: 256
+  width: 128
+  layers: 2
+  heads: 4
+  kv_heads: 2
+  mlp_width: 384
+
+precision:
+  recipe: current
+
+data:
+  batch_size: 16
+  seq_len: 64
+  val_batches: 48
+
+optim:
+  learning_rate: 3e-3
+  warmup_steps: 30
+
+checkpoint:
+  every: 100

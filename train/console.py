@@ -1,0 +1,9 @@
+"""The terminal. Messages go out as plain text, so that a path or a layer name is never read as markup."""
+
+from rich.console import Console
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    console.print(message)
