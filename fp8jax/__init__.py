@@ -1,0 +1,48 @@
+"""FP8 training for JAX and Flax."""
+
+import importlib
+from types import ModuleType
+
+from ._explain import explain
+from ._formats import E4M3, E5M2
+from ._operands import Prepared
+from ._ops import dot_general, matmul
+from ._prepare import prepare
+from ._qarray import QArray, quantize
+from ._recipes import MXFP8, BlockScaling, CurrentScaling, DelayedScaling, Recipe, RowwiseScaling, get_recipe
+from ._remat import remat_policy
+from ._state import Health, ScaleState, adapt_state, health, init_state, update_state
+
+__version__ = "0.1.0"
+__all__ = [
+    "E4M3",
+    "E5M2",
+    "MXFP8",
+    "BlockScaling",
+    "CurrentScaling",
+    "DelayedScaling",
+    "Health",
+    "Prepared",
+    "QArray",
+    "Recipe",
+    "RowwiseScaling",
+    "ScaleState",
+    "adapt_state",
+    "dot_general",
+    "explain",
+    "get_recipe",
+    "health",
+    "init_state",
+    "matmul",
+    "prepare",
+    "quantize",
+    "remat_policy",
+    "update_state",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Flax, optax and orbax are loaded when their part of the library is first used."""
+    if name in ("checkpoint", "linen", "nnx", "optim"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """The backend in plain `jax.numpy`. It defines the numerics that the kernels reproduce."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -9,6 +11,7 @@ from pallas_kernels.sources import Source
 
 from .. import _formats as formats
 from .._blocks import block_amax, spread
+from .call import Call
 
 
 def amax(source: Source) -> Array:
@@ -61,7 +64,7 @@ def quantize_blocks(
 
 
 def gemm(a: Scaled, b: Scaled, *, out_dtype: DTypeLike, promote: bool, tensor_cores: bool = False) -> Array:
-    """`a @ b.T`, accumulated in float32. With `tensor_cores`, XLA is given FP8 operands where it has a GEMM for them."""
+    """`a @ b.T`, accumulated in float32. With `tensor_cores`, XLA is given the narrowest operands it can use."""
     if a.block[1] == b.block[1] == WHOLE:
         lhs, rhs = a.data, b.data
         a_scale, b_scale = (spread(x.scale, x.block, x.data.shape) for x in (a, b))
@@ -69,12 +72,34 @@ def gemm(a: Scaled, b: Scaled, *, out_dtype: DTypeLike, promote: bool, tensor_co
             lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
     else:
         (lhs, a_scale), (rhs, b_scale) = _widen(a), _widen(b)
+        if tensor_cores:  # exact for the recipes' scales, which are powers of two
+            lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
     precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
     product = lax.dot_general(lhs, rhs, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32)
     # The smaller scale goes first, and alone: the product of the two can leave float32's range when the result does not.
     b_scale = b_scale.T
     smaller, larger = jnp.minimum(a_scale, b_scale), jnp.maximum(a_scale, b_scale)
     return (lax.optimization_barrier(product * smaller) * larger).astype(out_dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla:
+    """The functions above as a backend."""
+
+    tensor_cores: bool
+
+    name = "xla"
+    amax = staticmethod(amax)
+    axis_amax = staticmethod(axis_amax)
+    quantize = staticmethod(quantize)
+    requantize = staticmethod(requantize)
+    quantize_blocks = staticmethod(quantize_blocks)
+
+    def gemm(self, a: Scaled, b: Scaled, *, out_dtype: DTypeLike, promote: bool) -> Array:
+        return gemm(a, b, out_dtype=out_dtype, promote=promote, tensor_cores=self.tensor_cores)
+
+    def why_not(self, call: Call) -> None:
+        return None
 
 
 def _widen(x: Scaled) -> tuple[Array, Array]:

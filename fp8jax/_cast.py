@@ -1,0 +1,93 @@
+"""From a wide matrix to the FP8 copies that its GEMMs read, with the scales that the recipe asks for."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.operands import PER_ROW, PER_TENSOR, Quantized
+from pallas_kernels.sources import Source
+
+from . import _formats as formats
+from . import _tally as tally
+from ._backends import Backend
+from ._collectives import agree
+from ._layout import Matrix
+from ._recipes import DelayedScaling, Recipe, block_of, dtype_of
+
+FAR_BELOW = 2.0**-6  # an amax this far under the history wastes too much of FP8's range
+
+
+class Input(NamedTuple):
+    """A matrix on its way into a GEMM, with whatever is known of it already."""
+
+    source: Source
+    ready: Quantized | None = None  # copies that were made earlier
+    amax: Array | None = None  # from the kernel that produced it
+
+
+@dataclasses.dataclass(frozen=True)
+class Caster:
+    """Casts one of the three tensors of a matmul."""
+
+    recipe: Recipe
+    backend: Backend
+    tensor: int  # LHS, RHS or GRADIENT
+    matrix: Matrix
+
+    def __call__(
+        self, x: Input, scales: Array | None, *, direct: bool, transposed: bool, count: bool
+    ) -> Quantized | None:
+        if not (direct or transposed):
+            return None
+        if x.ready is None:
+            return self._cast(x, scales, direct, transposed, count)
+        lacks_direct, lacks_transposed = direct and x.ready.direct is None, transposed and x.ready.transposed is None
+        if not (lacks_direct or lacks_transposed):
+            return x.ready
+        made = self._cast(x, scales, lacks_direct, lacks_transposed, count)
+        return made._replace(direct=made.direct or x.ready.direct, transposed=made.transposed or x.ready.transposed)
+
+    def _cast(self, x: Input, scales: Array | None, direct: bool, transposed: bool, count: bool) -> Quantized:
+        recipe, backend, matrix = self.recipe, self.backend, self.matrix
+        dtype, block = dtype_of(recipe, self.tensor), block_of(recipe, self.tensor)
+
+        def cast_with(scale: Array, scale_t: Array) -> Quantized:
+            return backend.quantize(
+                x.source, dtype, scale if direct else None, scale_t if transposed else None, count=count
+            )
+
+        def agreed(amax: Array) -> Array:
+            return agree(amax, matrix.rows, matrix.cols, batch=matrix.batch)
+
+        if block == PER_ROW:
+            of_rows, of_cols = backend.axis_amax(x.source)
+            amaxes = agree(of_rows, matrix.cols), agree(of_cols, matrix.rows)
+            return cast_with(*(formats.scale_for(amax, dtype, pow2=True) for amax in amaxes))
+        if block != PER_TENSOR:
+            return backend.quantize_blocks(x.source, dtype, block, direct=direct, transposed=transposed, count=count)
+        if not isinstance(recipe, DelayedScaling) or scales is None:
+            amax = agreed(backend.amax(x.source) if x.amax is None else x.amax)
+            scale = formats.scale_for(amax, dtype, pow2=isinstance(recipe, DelayedScaling))
+            return cast_with(scale, scale)._replace(amax=amax)
+
+        history = tally.amax_history(scales)[self.tensor]
+        guess = history.max() if recipe.algo == "max" else history[0]
+        expected = jnp.minimum(guess * 2.0**recipe.margin, formats.largest(jnp.float32))
+        guessed_scale = formats.scale_for(expected, dtype, pow2=True)
+
+        def settle(amax: Array) -> tuple[Array, Array]:
+            wrong = (guess == 0) | ~jnp.isfinite(amax)
+            if recipe.rescale:
+                wrong |= (amax > guessed_scale * formats.largest(dtype)) | ((amax > 0) & (amax < guess * FAR_BELOW))
+            return wrong, jnp.where(wrong, formats.scale_for(amax, dtype, pow2=True), guessed_scale)
+
+        if x.amax is not None:
+            amax = agreed(x.amax)
+            _, scale = settle(amax)
+            return cast_with(scale, scale)._replace(amax=amax)
+        first = cast_with(guessed_scale, guessed_scale)
+        amax = agreed(first.amax)
+        wrong, scale = settle(amax)
+        return backend.requantize(first, wrong, x.source, dtype, scale)._replace(amax=amax)

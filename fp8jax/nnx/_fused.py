@@ -1,0 +1,116 @@
+"""The two halves of a Llama block as layers, with their norm and activation fused into the casts."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Initializer
+from jax import Array
+from jax.typing import DTypeLike
+
+from .._collectives import mesh_of
+from .._fused import Options, fp8_norm_matmul, fp8_swiglu
+from .._operands import dtype_of
+from .._planning import Weighted, out_spec, weighted
+from .._qarray import wide_array
+from .._recipes import Recipe
+from ._projection import Projection
+
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class Kernel(Projection):
+    """One of the two weights of `SwiGLU`, with its own recipe and state."""
+
+    def __init__(self, kernel: Array, recipe: Recipe | str | None, backend: str, health: bool) -> None:
+        self.kernel = nnx.Param(kernel)
+        self._use_fp8(recipe, backend, health)
+
+
+class RMSNormLinear(Projection):
+    """`nnx.RMSNorm` and then `Linear`. The norm's output goes to memory only as FP8.
+
+    Its parameters are `scale` [in_features], `kernel` [in_features, out_features] and `bias`. For Q, K and V in one
+    GEMM, make `out_features` their sum and split the result. The other arguments are those of `Linear`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        epsilon: float = 1e-6,
+        use_bias: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+        recipe: Recipe | str | None = None,
+        backend: str = "auto",
+        health: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features, self.out_features, self.epsilon, self.dtype = in_features, out_features, epsilon, dtype
+        self.scale = nnx.Param(jnp.ones(in_features, param_dtype))
+        self.kernel = nnx.Param(kernel_init(rngs.params(), (in_features, out_features), param_dtype))
+        self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else nnx.data(None)
+        self._use_fp8(recipe, backend, health)
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        x, right = _enter(inputs, self, self.dtype)
+        out = out_spec(out_sharding, mesh_of(x, right), x.ndim)
+        y = fp8_norm_matmul(x, self.scale[...], right, self.epsilon, out)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype).reshape((1,) * (y.ndim - 1) + (-1,))
+
+
+class SwiGLU(nnx.Module):
+    """`(silu(x @ gate) * (x @ up)) @ down`, with one GEMM for gate and up. The product goes to memory only as FP8.
+
+    Its parameters are `gate_up.kernel` [features, 2, hidden], with the gate first, and `down.kernel`
+    [hidden, features]. For tensor parallelism, shard `hidden` in both. The other arguments are those of `Linear`.
+
+    Args:
+        norm: Apply RMSNorm, with the parameter `scale` and `epsilon`, to the input.
+        fp8_residuals: Keep gate and up in FP8 for the backward pass, and recompute their product. This saves most of
+            the layer's memory, and adds a little noise to the gradients.
+        smooth: Smooth-SwiGLU (arXiv 2409.12517). Each hidden channel is scaled before its cast, and its row of
+            `down` by the inverse, so that a few huge channels do not flush the rest to zero.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden: int,
+        *,
+        norm: bool = False,
+        epsilon: float = 1e-6,
+        fp8_residuals: bool = False,
+        smooth: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+        recipe: Recipe | str | None = None,
+        backend: str = "auto",
+        health: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.features, self.hidden, self.epsilon, self.dtype = features, hidden, epsilon, dtype
+        self.fp8_residuals, self.smooth = fp8_residuals, smooth
+        self.scale = nnx.Param(jnp.ones(features, param_dtype)) if norm else nnx.data(None)
+        gate, up = (kernel_init(rngs.params(), (features, hidden), param_dtype) for _ in range(2))
+        self.gate_up = Kernel(jnp.stack([gate, up], axis=1), recipe, backend, health)
+        self.down = Kernel(kernel_init(rngs.params(), (hidden, features), param_dtype), recipe, backend, health)
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        x, gate_up = _enter(inputs, self.gate_up, self.dtype)
+        down = weighted(x, self.down._weight(), precision=None, **self.down._fp8_options())
+        gain = None if self.scale is None else self.scale[...]
+        out = out_spec(out_sharding, mesh_of(x, gate_up), x.ndim)
+        return fp8_swiglu(x, gain, gate_up, down, Options(self.epsilon, self.fp8_residuals, self.smooth), out)
+
+
+def _enter(inputs: Array, layer: Projection, dtype: DTypeLike | None) -> tuple[Array, Weighted]:
+    x, weight = wide_array(inputs, "inputs"), layer._weight()
+    if x.shape[-1:] != weight.shape[:1]:
+        raise ValueError(f"The layer takes inputs of shape [..., {weight.shape[0]}], not {list(x.shape)}.")
+    x = x.astype(dtype or jnp.promote_types(x.dtype, dtype_of(weight)))
+    return x, weighted(x, weight, precision=None, **layer._fp8_options())
