@@ -1,0 +1,165 @@
+"""What the two Pallas backends share: padding to whole tiles, and the layouts of scales and statistics."""
+
+import abc
+import dataclasses
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.operands import PER_ROW, PER_TENSOR, WHOLE, Block, Quantized, Scaled
+from pallas_kernels.plans import PER_RUN, PER_TILE, TILE, GemmScales, Pass, Tiles, Written
+from pallas_kernels.sources import Plain, RMSNorm, Source, SwiGLU, SwiGLUGrad
+
+from .. import _formats as formats
+from .. import _tuning
+from .._blocks import spread
+from .call import Call
+
+_BLOCKS = (PER_TENSOR, PER_ROW, PER_RUN, PER_TILE)
+_WIDE_DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+
+Redo = tuple[Array, dict[int, Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelBackend(abc.ABC):
+    """The six functions of the `xla` backend, for matrices of any shape that is not empty."""
+
+    interpret: bool
+    device_kind: str
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def why_not_here(self) -> str | None:
+        """Why this device or this JAX cannot run the kernels."""
+
+    @abc.abstractmethod
+    def candidate_tiles(self, m: int, n: int, k: int) -> list[Tiles]:
+        """The ways to cut up a GEMM of whole tiles. The first is used unless the tuning table names another."""
+
+    @abc.abstractmethod
+    def run_pass(self, source: Source, scales: dict[int, Array], redo: Redo | None, plan: Pass) -> Written: ...
+
+    @abc.abstractmethod
+    def run_gemm(
+        self, *arrays: Array, scales: GemmScales, promote: bool, out_dtype: jnp.dtype, tiles: Tiles
+    ) -> Array: ...
+
+    def why_not(self, call: Call) -> str | None:
+        if reason := self.why_not_here():
+            return reason
+        for dtype in map(jnp.dtype, call.dtypes):
+            if dtype not in formats.HOPPER_DTYPES:
+                return f"NVIDIA's tensor cores have no {dtype.name}"
+        for block in call.blocks:
+            if block not in _BLOCKS:
+                return f"its kernels scale by tensor, row, 1×128 or 128×128, not by {block[0]}×{block[1]}"
+        for dtype in map(jnp.dtype, call.wide_dtypes):
+            if dtype not in _WIDE_DTYPES:
+                return f"its kernels read and write float32, bfloat16 and float16, not {dtype.name}"
+        return None
+
+    def amax(self, source: Source) -> Array:
+        return _amax(self.run_pass(_whole_tiles(source), {}, None, Pass(PER_TENSOR)))
+
+    def axis_amax(self, source: Source) -> tuple[Array, Array]:
+        runs = self.run_pass(_whole_tiles(source), {}, None, Pass(PER_ROW, transposed=True)).runs
+        m, n = source.shape
+        return formats.amax(runs[0], 0)[:m, None], formats.amax(runs[1], 0)[:n, None]
+
+    def quantize(
+        self, source: Source, dtype: DTypeLike, scale: Array | None, scale_t: Array | None, *, count: bool
+    ) -> Quantized:
+        return self._cast(source, dtype, {side: s for side, s in enumerate((scale, scale_t)) if s is not None}, count)
+
+    def requantize(self, first: Quantized, needed: Array, source: Source, dtype: DTypeLike, scale: Array) -> Quantized:
+        copies = (first.direct, first.transposed)
+        data = {side: _pad(copy.data, 0, 1) for side, copy in enumerate(copies) if copy is not None}
+        redo = needed.astype(jnp.int32).reshape(1), data
+        second = self._cast(source, dtype, dict.fromkeys(data, scale), first.counts is not None, redo)
+        if first.counts is not None and second.counts is not None:
+            second = second._replace(counts=jnp.where(needed, second.counts, first.counts))
+        return second._replace(amax=first.amax)
+
+    def quantize_blocks(
+        self, source: Source, dtype: DTypeLike, block: Block, *, direct: bool, transposed: bool, count: bool
+    ) -> Quantized:
+        plan = Pass(block, jnp.dtype(dtype), direct, transposed, count)
+        written = self.run_pass(_whole_tiles(source), {}, None, plan)
+        # Scales stay in the kernel's layout from here to the GEMM: XLA cancels this transpose against that one.
+        scales = {side: runs.T[: source.shape[side] : block[0]] for side, runs in written.runs.items()}
+        return _quantized(written, source.shape, scales, plan)
+
+    def gemm(self, a: Scaled, b: Scaled, *, out_dtype: DTypeLike, promote: bool, tiles: Tiles | None = None) -> Array:
+        scales, a_scale, b_scale = _gemm_scales(a, b)
+        lhs, rhs = _pad(a.data, 0, 1), _pad(b.data, 0, 1)
+        promote = promote or scales.along_k
+        if tiles is None:
+            shape = lhs.shape[0], *rhs.shape
+            tuned = _tuning.tuned_tiles(self.name, self.device_kind, shape, scales, promote)
+            candidates = self.candidate_tiles(*shape)
+            tiles = tuned if tuned in candidates else candidates[0]
+        assert tiles is not None
+        out = self.run_gemm(
+            lhs, rhs, a_scale, b_scale, scales=scales, promote=promote, out_dtype=jnp.dtype(out_dtype), tiles=tiles
+        )
+        return out[: a.data.shape[0], : b.data.shape[0]]
+
+    def _cast(
+        self, source: Source, dtype: DTypeLike, scales: dict[int, Array], count: bool, redo: Redo | None = None
+    ) -> Quantized:
+        block = PER_ROW if any(scale.ndim for scale in scales.values()) else PER_TENSOR
+        plan = Pass(block, jnp.dtype(dtype), 0 in scales, 1 in scales, count)
+        flat = {side: _pad(s[:, 0], 0, value=1) if s.ndim else s.reshape(1) for side, s in scales.items()}
+        written = self.run_pass(_whole_tiles(source), flat, redo, plan)
+        return _quantized(written, source.shape, {side: s.reshape(-1, 1) for side, s in scales.items()}, plan)
+
+
+def _pad(x: Array, *axes: int, value: int = 0) -> Array:
+    padding = [(0, -length % TILE if axis in axes else 0) for axis, length in enumerate(x.shape)]
+    return jnp.pad(x, padding, constant_values=jnp.asarray(value, x.dtype)) if any(map(max, padding)) else x
+
+
+def _whole_tiles(source: Source) -> Source:
+    """`source` with zeros below it and to its right."""
+    if isinstance(source, RMSNorm):
+        return RMSNorm(_pad(source.x, 0, 1), _pad(source.gain, 1), _pad(source.inv_rms, 0))
+    if isinstance(source, SwiGLU) and source.shape[1] % TILE == 0:
+        stash_scale = None if source.gate_up_scale is None else _pad(source.gate_up_scale, 0)
+        return dataclasses.replace(source, gate_up=_pad(source.gate_up, 0), gate_up_scale=stash_scale)
+    if isinstance(source, SwiGLUGrad) and isinstance(forward := _whole_tiles(source.forward), SwiGLU):
+        return SwiGLUGrad(forward, _pad(source.grad, 0))
+    # That leaves a SwiGLU whose second half starts in the middle of a tile, which XLA computes.
+    return Plain(_pad(source.value(), 0, 1))
+
+
+def _amax(written: Written) -> Array:
+    return formats.amax(written.statistics[0])
+
+
+def _quantized(written: Written, shape: tuple[int, ...], scales: dict[int, Array], plan: Pass) -> Quantized:
+    copies = {
+        side: Scaled(data[: shape[side], : shape[1 - side]], scales[side], plan.block)
+        for side, data in written.data.items()
+    }
+    counts = written.statistics[1:].sum((1, 2)) if plan.count else None
+    return Quantized(copies.get(0), copies.get(1), _amax(written), counts)
+
+
+def _gemm_scales(a: Scaled, b: Scaled) -> tuple[GemmScales, Array, Array]:
+    """The coarsest layout that holds the scales of both operands."""
+
+    def by_run(x: Scaled, runs: int) -> Array:
+        rows = x.data.shape[0]
+        return _pad(jnp.broadcast_to(spread(x.scale, (x.block[0], 1), (rows, runs)), (rows, runs)).T, 1)
+
+    if a.block == b.block == PER_TENSOR:
+        return GemmScales.TENSOR, a.scale.reshape(1), b.scale.reshape(1)
+    if a.block[1] == b.block[1] == WHOLE:
+        return GemmScales.ROW, by_run(a, 1)[0], by_run(b, 1)[0]
+    runs = -(-a.data.shape[1] // TILE)
+    if b.block[0] == 1:
+        return GemmScales.RUN_BY_RUN, by_run(a, runs), by_run(b, runs)
+    return GemmScales.RUN_BY_TILE, by_run(a, runs), jnp.broadcast_to(b.scale, (-(-b.data.shape[0] // TILE), runs))

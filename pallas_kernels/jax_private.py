@@ -1,0 +1,81 @@
+"""Every use of JAX's private API. Each function imports what it needs, so that a change in JAX breaks only it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+
+def map_ptx(code: str, *arrays: Any) -> Any:
+    """Runs PTX on each element of Mosaic GPU's float32 register arrays. `$0` is the result, `$1`... the operands."""
+    from jax._src.lib.mlir.dialects import llvm
+
+    def instruction(*scalars: Any) -> Any:
+        return llvm.inline_asm(scalars[0].type, scalars, code, "=f" + ",f" * len(scalars))
+
+    first, *others = arrays
+    return first._pointwise(first._lift_fast_instr(instruction), *others)
+
+
+def kernel_in_place(
+    body: Callable[..., None],
+    *,
+    overwritten: int,
+    out_type: Any,
+    scratch_types: Any,
+    interpret: Any,
+    compiler_params: Any,
+    **mesh_options: Any,
+) -> Callable[..., Any]:
+    """`plgpu.kernel` for one warpgroup, whose first `overwritten` results take the place of its first operands.
+
+    The public way is to pass a `jax.Ref`, but that is refused inside shard_map.
+    """
+    from jax._src import config
+    from jax._src.pallas import mpmd
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    mesh = plgpu.Mesh(**mesh_options)
+
+    def with_scratch(*refs: Any) -> None:
+        pl.run_scoped(functools.partial(body, *refs), *scratch_types)
+
+    def launch(*operands: Any) -> Any:
+        with config._check_vma(False):
+            return mpmd._mpmd_map(
+                [(mesh, with_scratch)],
+                out_type,
+                input_output_aliases={index: index for index in range(overwritten)},
+                compiler_params=compiler_params,
+                interpret=interpret,
+                name=mesh.kernel_name,
+            )(*operands)
+
+    return launch
+
+
+@functools.cache
+def triton_fp8_dot() -> Primitive:
+    """`bind(a, b, total, promote_every=n)` is `total + a @ b.T`, promoted to float32 after each `n` elements of K.
+
+    JAX's own rule leaves that number at 0, which Triton meets by leaving the FP8 tensor cores, and refuses mixed dtypes.
+    """
+    from jax._src.lib.triton import dialect
+    from jax._src.pallas.triton import lowering
+
+    def reference(a: jax.Array, b: jax.Array, total: jax.Array, *, promote_every: int) -> jax.Array:
+        return total + jnp.dot(a.astype(jnp.float32), b.astype(jnp.float32).T)
+
+    def on_tensor_cores(_: Any, a: Any, b: Any, total: Any, *, promote_every: int) -> Any:
+        return dialect.dot(a, dialect.trans(b, (1, 0)), total, max_num_imprecise_acc=promote_every)
+
+    primitive = Primitive("fp8_dot")
+    primitive.def_abstract_eval(lambda a, b, total, promote_every: total)
+    mlir.register_lowering(primitive, mlir.lower_fun(reference, False))
+    lowering.register_lowering(primitive)(on_tensor_cores)
+    return primitive

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for Hopper. Every matrix dimension is a multiple of `TILE`."""

@@ -1,0 +1,42 @@
+"""Shared memory, and the ways in and out of it that both kernels use."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+Ref = Any
+
+ROWS = 64
+"""The rows of a matrix that the registers of one warpgroup hold."""
+
+OUTBOX_SLOTS = 2
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
+    """Shared memory that TMA, wgmma and ldmatrix can all use with no bank conflicts."""
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def load_vector(ref: Ref, layout: Any) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def send(value: Array, slot: Ref, destination: Ref) -> None:
+    """Starts `value` on its way to global memory. Callers take the slots of their outbox strictly in turn."""
+    plgpu.wait_smem_to_gmem(OUTBOX_SLOTS - 1, wait_read_only=True)
+    slot[...] = value
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(slot, destination)
+
+
+def launch_options(name: str, interpret: bool, **compiler_options: Any) -> dict[str, Any]:
+    """Keywords for `plgpu.kernel`. With lane semantics, layouts and barriers are the ones written in the kernel."""
+    return {
+        "kernel_name": name,
+        "interpret": plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        "compiler_params": plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_options),
+    }

@@ -1,0 +1,110 @@
+"""Brings one tile of a `Source` into shared memory, in its wide dtype, computing it on the way if it is fused."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..plans import TILE
+from ..sources import Plain, RMSNorm, Source, SwiGLU, SwiGLUGrad
+from .arithmetic import EACH_COLUMN, EACH_ROW, MATRIX, Arithmetic, along_columns, along_rows
+from .memory import ROWS, Ref, load_vector, swizzled
+
+_HALF = (ROWS, TILE)
+
+
+class Window(NamedTuple):
+    """A tile of `array` that lies `offset` tiles to the right of the one being computed."""
+
+    array: str
+    offset: int = 0
+
+
+class Staging:
+    """The loads and the formula of one source. A SwiGLU's gradient has two parts: two tiles from one read."""
+
+    def __init__(self, source: Source, arithmetic: Arithmetic) -> None:
+        self.source, self.arithmetic = source, arithmetic
+        self.parts = 2 if isinstance(source, SwiGLUGrad) else 1
+        self.grid = source.shape[0] // TILE, source.shape[1] // TILE // self.parts
+        self.arrays, self.windows = self._inputs()
+        dtypes = [self.arrays[window.array].dtype for window in self.windows]
+        # A result overwrites an input of its own dtype where there is one, so that more blocks fit on a core.
+        dtypes += [source.dtype] * max(0, self.parts - dtypes.count(source.dtype))
+        self.results = [index for index, dtype in enumerate(dtypes) if dtype == source.dtype][: self.parts]
+        self.buffers = [swizzled((TILE, TILE), dtype) for dtype in dtypes]
+        self.barrier = plgpu.Barrier(num_arrivals=len(self.windows))
+
+    def _inputs(self) -> tuple[dict[str, Array], list[Window]]:
+        source = self.source
+        if isinstance(source, Plain):
+            return {"x": source.x}, [Window("x")]
+        if isinstance(source, RMSNorm):
+            return {"x": source.x, "by_column": source.gain[0], "by_row": source.inv_rms[:, 0]}, [Window("x")]
+        forward = source if isinstance(source, SwiGLU) else source.forward
+        arrays, windows = {"gate_up": forward.gate_up}, [Window("gate_up"), Window("gate_up", self.grid[1])]
+        if forward.gate_up_scale is not None:
+            arrays["by_run"] = forward.gate_up_scale.T
+        if forward.channel_scale is not None:
+            arrays["by_column"] = forward.channel_scale[0]
+        if isinstance(source, SwiGLUGrad):
+            arrays["grad"] = source.grad
+            windows.append(Window("grad"))
+        return arrays, windows
+
+    def start(self, arrays: dict[str, Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array) -> None:
+        for window, buffer in zip(self.windows, buffers, strict=False):
+            tile = arrays[window.array].at[pl.ds(i * TILE, TILE), pl.ds((j + window.offset) * TILE, TILE)]
+            plgpu.copy_gmem_to_smem(tile, buffer, barrier)
+
+    def finish(self, arrays: dict[str, Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array) -> list[Ref]:
+        """Waits for the loads, and returns the buffer of each part."""
+        # Vectors come straight from global memory while the tiles are in flight.
+        by_column, by_row = None, []
+        if "by_column" in arrays:
+            by_column = load_vector(arrays["by_column"].at[pl.ds(j * TILE, TILE)], EACH_COLUMN)
+        if "by_row" in arrays:
+            by_row = [load_halves(arrays["by_row"], i)]
+        if "by_run" in arrays:
+            by_row = [load_halves(arrays["by_run"].at[j + window.offset], i) for window in self.windows[:2]]
+        plgpu.barrier_wait(barrier)
+        results = [buffers[index] for index in self.results]
+        if isinstance(self.source, Plain):
+            return results
+
+        @pl.loop(0, TILE // ROWS)
+        def _(half: Array) -> None:
+            rows = half_of_tile(half)
+            inputs = [plgpu.load(x.at[rows], layout=MATRIX).astype(jnp.float32) for x in buffers[: len(self.windows)]]
+            column_factor = None if by_column is None else along_columns(by_column, _HALF)
+            values = self._formula(inputs, [along_rows(vector(half), _HALF) for vector in by_row], column_factor)
+            for result, value in zip(results, values, strict=True):
+                result[rows] = value.astype(result.dtype)
+
+        return results
+
+    def _formula(self, inputs: list[Array], by_row: list[Array], by_column: Array | None) -> list[Array]:
+        """`Source.value`, operation for operation."""
+        if isinstance(self.source, RMSNorm):
+            assert by_column is not None
+            return [self.arithmetic.times(inputs[0], by_column, by_row[0])]
+        gate, up = (inputs[0] * by_row[0], inputs[1] * by_row[1]) if by_row else inputs[:2]
+        sigmoid = self.arithmetic.sigmoid(gate)
+        silu = gate * sigmoid
+        if isinstance(self.source, SwiGLU):
+            return [silu * up if by_column is None else silu * up * by_column]
+        grad = inputs[2] if by_column is None else inputs[2] * by_column
+        return [grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu]
+
+
+def half_of_tile(half: Array) -> Any:
+    return pl.ds(pl.multiple_of(half * ROWS, ROWS), ROWS)
+
+
+def load_halves(vector: Ref, tile: Array) -> Callable[[Array], Array]:
+    """Loads one tile's entries of a vector now. The result picks those of either half of the tile."""
+    top, bottom = (load_vector(vector.at[pl.ds(tile * TILE + start, ROWS)], EACH_ROW) for start in (0, ROWS))
+    return lambda half: lax.cond(half == 0, lambda: top, lambda: bottom)

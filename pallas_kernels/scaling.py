@@ -1,0 +1,67 @@
+"""The arithmetic of scales, in operations that every Pallas backend can lower."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+_ONE = 127 << 23  # the bits of 1.0
+_MANTISSA = (1 << 23) - 1
+_FIELD_BITS = 8
+
+# PTX for $1 / $2, given the reciprocal $3: one Newton step gives the rounded quotient, with no slow path.
+# $1 is first limited to $4, so that the step cannot overflow. The signs are arranged to keep that of a zero.
+QUOTIENT = """{
+.reg .f32 x, q, e;
+min.NaN.xorsign.abs.f32 x, $1, $4;
+mul.rn.f32 q, x, $3;
+neg.f32 x, x;
+fma.rn.f32 e, q, $2, x;
+neg.f32 e, e;
+fma.rn.f32 $0, e, $3, q;
+}"""
+BEYOND_FP8 = 2.0**16
+RECIPROCAL = "rcp.approx.f32 $0, $1;"
+
+
+def pow2_scale(amax: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """The smallest normal power of two that brings `amax` into range, and its reciprocal. NaN unless it is finite."""
+    top = int(jnp.finfo(dtype).max.astype("float32").view("int32")) - _ONE
+    bits = jnp.maximum((lax.bitcast_convert_type(amax, jnp.int32) - top + _MANTISSA) & ~_MANTISSA, _MANTISSA + 1)
+    scale, reciprocal = (
+        jnp.where(amax < jnp.inf, lax.bitcast_convert_type(x, jnp.float32), jnp.nan) for x in (bits, 2 * _ONE - bits)
+    )
+    return scale, reciprocal
+
+
+def row_counts(wide: Array, scaled: Array, dtype: DTypeLike) -> list[Array]:
+    """For each row of up to 255 elements: how many saturate, are flushed to zero, and are not finite."""
+    limits = jnp.finfo(dtype)
+    magnitude, scaled = jnp.abs(wide), jnp.abs(scaled)
+    # A tensor's own amax can land one float32 step above the largest value.
+    saturated = scaled > float(limits.max) * (1 + 2.0**-20)
+    flushed = (magnitude > 0) & (scaled <= float(limits.smallest_subnormal) / 2)
+    # The three counts are fields of one sum, which float32 holds exactly.
+    marks = jnp.where(saturated, 1.0, jnp.where(flushed, 2.0**_FIELD_BITS, 0.0))
+    total = jnp.where(magnitude < jnp.inf, marks, 2.0 ** (2 * _FIELD_BITS)).sum(1).astype(jnp.int32)
+    return [((total >> (field * _FIELD_BITS)) & (2**_FIELD_BITS - 1)).astype(jnp.float32) for field in range(3)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """Multiplying by two scales, on a GPU or in an interpreter, where the CPU flushes subnormals to zero."""
+
+    interpret: bool
+
+    def times(self, x: Array, *factors: Array) -> Array:
+        """Multiplies from left to right. XLA would multiply the factors first, and their product can underflow."""
+        for factor in factors:
+            x = lax.optimization_barrier(x * factor) if self.interpret else x * factor
+        return x
+
+    def add_scaled(self, total: Array, x: Array, a_scale: Array, b_scale: Array) -> Array:
+        """`total + x * a_scale * b_scale`. On the GPU, subnormals hold the product of two tiny scales."""
+        if self.interpret:
+            return total + self.times(x, jnp.minimum(a_scale, b_scale), jnp.maximum(a_scale, b_scale))
+        return total + x * (a_scale * b_scale)

@@ -1,0 +1,69 @@
+"""`a @ b.T` in FP8, one program for each tile of the result."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from ..jax_private import triton_fp8_dot
+from ..launch import launcher
+from ..plans import TILE, GemmScales, Tiles
+from ..scaling import Products
+
+_NEVER = 2**30
+
+
+@launcher
+def gemm(
+    a: Array,
+    b: Array,
+    a_scale: Array,
+    b_scale: Array,
+    *,
+    scales: GemmScales,
+    promote: bool,
+    out_dtype: jnp.dtype,
+    tiles: Tiles,
+    interpret: bool,
+) -> Array:
+    """`tiles` must divide the result, and be `TILE` wide where there are scales along K."""
+    (m, k), n = a.shape, b.shape[0]
+    down, across = m // TILE, n // tiles.columns
+    dot, products = triton_fp8_dot().bind, Products(interpret)
+
+    def kernel(a: Any, b: Any, a_scale: Any, b_scale: Any, out: Any) -> None:
+        group, within = divmod(pl.program_id(0), tiles.group * across)
+        j, i = divmod(within, jnp.minimum(down - group * tiles.group, tiles.group))
+        rows, columns = _run(group * tiles.group + i, TILE), _run(j, tiles.columns)
+        zeros = jnp.zeros((TILE, tiles.columns), jnp.float32)
+
+        def add_step(step: Array, total: Array) -> Array:
+            operands = a[rows, _run(step, TILE)], b[columns, _run(step, TILE)]
+            if not scales.along_k:
+                return dot(*operands, total, promote_every=TILE if promote else _NEVER)
+            right = b_scale[j, step] if scales is GemmScales.RUN_BY_TILE else b_scale[step, columns][None, :]
+            product = dot(*operands, zeros, promote_every=_NEVER)
+            return products.add_scaled(total, product, a_scale[step, rows][:, None], right)
+
+        total = lax.fori_loop(0, k // TILE, add_step, zeros)
+        if not scales.along_k:
+            by_row = scales is GemmScales.ROW
+            pair = (a_scale[rows][:, None], b_scale[columns][None, :]) if by_row else (a_scale[0], b_scale[0])
+            total = products.times(total, jnp.minimum(*pair), jnp.maximum(*pair))
+        out[rows, columns] = total.astype(out_dtype)
+
+    return pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((m, n), out_dtype),
+        grid=(down * across,),
+        compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=tiles.stages),
+        interpret=interpret,
+        name="fp8_gemm_triton",
+    )(a, b, a_scale, b_scale)
+
+
+def _run(index: Array, length: int) -> Any:
+    return pl.ds(pl.multiple_of(index * length, length), length)

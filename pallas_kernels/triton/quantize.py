@@ -1,0 +1,83 @@
+"""One read of a matrix that gives its amax, and its FP8 copies in either or both orientations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from ..launch import launcher
+from ..operands import PER_ROW
+from ..plans import PER_TILE, TILE, Pass, Written
+from ..scaling import BEYOND_FP8, QUOTIENT, RECIPROCAL, pow2_scale, row_counts
+
+
+@launcher
+def quantize(
+    x: Array, scales: dict[int, Array], redo: tuple[Array, dict] | None, *, plan: Pass, interpret: bool
+) -> Written:
+    """Takes what the Mosaic GPU kernel of this name takes, with a matrix for its source."""
+    down, across = x.shape[0] // TILE, x.shape[1] // TILE
+    flag, earlier = redo or (None, {})
+
+    def cast_tile(x: Any, scales: dict[int, Any], out: Written, tile: Array) -> None:
+        place = divmod(tile, across)
+        runs = [pl.ds(pl.multiple_of(index * TILE, TILE), TILE) for index in place]
+        wide = x[runs[0], runs[1]].astype(jnp.float32)
+        # Integers order as magnitudes do, and their maximum cannot drop a NaN.
+        magnitudes = lax.bitcast_convert_type(wide, jnp.int32) & 0x7FFFFFFF
+        amax = lax.bitcast_convert_type(magnitudes.max(), jnp.float32)
+        out.statistics[0, tile, 0] = amax
+        for side in plan.orientations:
+            along = 1 - side
+            run_amax = lax.bitcast_convert_type(magnitudes.max(along), jnp.float32)
+            if plan.dtype is None:
+                if out.runs:
+                    out.runs[side][place[along], runs[side]] = run_amax
+                continue
+            if plan.finds_scales:
+                scale, reciprocal = pow2_scale(jnp.full(TILE, amax) if plan.block == PER_TILE else run_amax, plan.dtype)
+                out.runs[side][place[along], runs[side]] = scale
+                scaled = wide * jnp.expand_dims(reciprocal, along)
+            else:
+                scale = jnp.expand_dims(scales[side][runs[side]], along) if plan.block == PER_ROW else scales[side][0]
+                scaled = _divide(wide, jnp.broadcast_to(scale, wide.shape), interpret)
+            if plan.count and side == plan.orientations[0]:
+                for index, counts in enumerate(row_counts(wide, scaled, plan.dtype), 1):
+                    out.statistics[index, tile, 0] = counts.sum()
+            top = float(jnp.finfo(plan.dtype).max)
+            narrow = (jnp.clip(scaled, -top, top) if interpret else scaled).astype(plan.dtype)  # cvt.rn.satfinite
+            out.data[side][runs[side], runs[along]] = narrow.T if side else narrow
+
+    def kernel(_: dict, x: Any, scales: dict[int, Any], flag: Any, *out: Any) -> None:
+        tile = pl.program_id(0)
+        pl.when(flag is None or flag[0] != 0)(lambda: cast_tile(x, scales, Written(*out), tile))
+
+    return Written(
+        *pl.pallas_call(
+            kernel,
+            tuple(plan.results(*x.shape, blocks=down * across, partials=1)),
+            grid=(down * across,),
+            input_output_aliases={index: index for index in range(len(earlier))},
+            compiler_params=pltriton.CompilerParams(num_warps=16),
+            interpret=interpret,
+            name=f"{plan.name(redo is not None)}_triton",
+        )(earlier, x, scales, flag)
+    )
+
+
+def _divide(x: Array, scale: Array, interpret: bool) -> Array:
+    """Triton's own division is up to two units off in the last place, which moves a tie."""
+    if interpret:
+        return x / scale
+
+    def ptx(code: str, *operands: Array) -> Array:
+        constraints = "=f" + ",f" * len(operands)
+        result = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+        return pltriton.elementwise_inline_asm(
+            code, args=operands, constraints=constraints, pack=1, result_shape_dtypes=result
+        )[0]
+
+    return ptx(QUOTIENT, x, scale, ptx(RECIPROCAL, scale), scale * BEYOND_FP8)
