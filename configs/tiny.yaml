@@ -15,9 +15,9 @@ precision:
   recipe: current
 
 data:
-  batch_size: 16
+  batch_size: 32
   seq_len: 64
-  val_batches: 48
+  val_batches: 24
 
 optim:
   learning_rate: 3e-3

@@ -30,7 +30,7 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(name: str | Path, overrides: Sequence[str] = (), default_out_dir: str = "") -> Config:
     """The config in a YAML file, or a shipped one by name, with `key=value` overrides on top."""
     path = _find(str(name))
     stated = _read(path)
@@ -44,7 +44,9 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
         if replaced := [key for key, value in flatten(config).items() if key in stated and value != before[key]]:
             say(f"{config.init_from} brings its own {', '.join(replaced)}.")
     check(config)
-    config.out_dir = config.out_dir or f"runs/{path.stem}-{config.precision.recipe}-seed{config.seed}"
+    config.out_dir = (
+        config.out_dir or default_out_dir or f"runs/{path.stem}-{config.precision.recipe}-seed{config.seed}"
+    )
     return config
 
 

@@ -1,0 +1,193 @@
+import dataclasses
+import json
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import fp8jax
+from fp8jax.checkpoint import CheckpointError, Checkpoints
+
+FIXTURE = Path(__file__).parent / "checkpoint_format_1"
+
+
+def weights(seed, size=64):
+    return {"w": jax.random.normal(jax.random.key(seed), (size, size))}
+
+
+def layers(recipe, count=2, seed=0):
+    rngs = nnx.Rngs(seed)
+    return nnx.List([fp8jax.nnx.Linear(4, 4, recipe=recipe, rngs=rngs) for _ in range(count)])
+
+
+@jax.jit
+def observe(state, amax):
+    def loss(state):
+        return fp8jax.matmul(jnp.full((2, 2), amax), jnp.ones((2, 2)), state=state).sum()
+
+    return fp8jax.update_state(state, jax.grad(loss)(state))
+
+
+def saved(folder, *models, **options):
+    with Checkpoints(folder, **options) as checkpoints:
+        for step, model in enumerate(models, 1):
+            checkpoints.save(step, model)
+    return checkpoints
+
+
+def test_every_kind_of_leaf_comes_back(tmp_path):
+    def tree(seed):
+        x = weights(seed, 4)["w"]
+        kinds = {"bf16": x.astype(jnp.bfloat16), "fp8": x.astype(fp8jax.E4M3), "mask": x > 0, "host": np.asarray(x)}
+        return kinds | {"count": seed, "key": jax.random.key(seed), "nested": [x, (x[:0],)]}
+
+    optimizer = optax.adam(1.0).update(weights(1), optax.adam(1.0).init(weights(1)))[1]
+    with Checkpoints(tmp_path / "dossier é") as checkpoints:
+        checkpoints.save(7, tree(1), optimizer, data={"position": 3}, config={"name": "é"})
+        restored = checkpoints.restore(tree(2), jax.eval_shape(lambda: optimizer))
+    expected = tree(1)
+    assert restored.model.pop("key") == expected.pop("key")
+    chex.assert_trees_all_equal((restored.model, restored.optimizer), (expected, optimizer), strict=True)
+    assert (restored.step, restored.data, restored.config, restored.extra) == (7, {"position": 3}, {"name": "é"}, None)
+
+
+def test_arrays_may_be_donated_as_soon_as_save_returns(tmp_path):
+    model = weights(0, 512)
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, model)
+        model = jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(model)
+        chex.assert_trees_all_equal(checkpoints.restore(model).model, weights(0, 512))
+
+
+def test_only_the_newest_are_kept_and_none_is_overwritten(tmp_path):
+    checkpoints = saved(tmp_path, *map(weights, range(4)), keep=2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["3", "4"]
+    with pytest.raises(CheckpointError, match="already there"):
+        checkpoints.save(4, weights(9))
+    with pytest.raises(CheckpointError, match=r"no checkpoint of step 1. Saved steps: \[3, 4\]"):
+        checkpoints.restore(weights(9), step=1)
+    chex.assert_trees_all_equal(checkpoints.restore(weights(9), step=3).model, weights(2))
+
+
+def test_restores_on_another_mesh(tmp_path):
+    def sharding(shape, spec):
+        return NamedSharding(jax.make_mesh(shape, ("a", "b"), devices=jax.devices("cpu")[: np.prod(shape)]), spec)
+
+    checkpoints = saved(tmp_path, jax.device_put(weights(0), sharding((4, 2), P("a", "b"))))
+    wanted = sharding((1, 2), P("b"))
+    restored = checkpoints.restore({"w": jax.ShapeDtypeStruct((64, 64), jnp.float32, sharding=wanted)}).model
+    assert restored["w"].sharding.is_equivalent_to(wanted, 2)
+    np.testing.assert_array_equal(restored["w"], weights(0)["w"])
+
+
+@pytest.mark.parametrize(("before", "after", "notice"), [("bf16", "delayed", "fresh"), ("delayed", "bf16", "dropped")])
+def test_between_bf16_and_fp8(tmp_path, caplog, before, after, notice):
+    restored = saved(tmp_path, layers(before)).restore(layers(after, seed=1)).model
+    chex.assert_trees_all_equal(restored, layers(after))
+    assert notice in caplog.text
+
+
+@pytest.mark.parametrize("length", [4, 16, 64])
+def test_the_newest_history_survives_in_order(tmp_path, length):
+    state = fp8jax.init_state(fp8jax.DelayedScaling(history_len=16))
+    for exponent in range(20):
+        state = observe(state, 1.5 * 2.0**exponent)
+    template = fp8jax.init_state(fp8jax.DelayedScaling(history_len=length, interval=2))
+    restored = saved(tmp_path, state).restore(template).model
+    expected = ([2.0**exponent for exponent in range(20, 4, -1)] + [0] * 48)[:length]
+    assert restored.amax_history[0].tolist() == expected
+    assert observe(restored, 1.0).amax_history[0].tolist() == expected  # The model's interval holds, not the saved one.
+
+
+def test_the_wrong_model_is_named_and_nothing_is_moved(tmp_path):
+    checkpoints = saved(tmp_path, layers("current", 12), layers("current", 12))
+    with pytest.raises(CheckpointError, match=r"lacks the weights 12/bias, 12/kernel, .* and 2 more"):
+        checkpoints.restore(layers("current", 16))
+    with pytest.raises(CheckpointError, match="no place for its weights 11/bias"):
+        checkpoints.restore(layers("current", 11))
+    with pytest.raises(CheckpointError, match="lacks the optimizer state w"):
+        checkpoints.restore(layers("current", 12), weights(0))
+    assert checkpoints.steps() == [1, 2]
+
+
+def largest_file(folder):
+    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def flip_a_bit(folder):
+    content = bytearray(largest_file(folder).read_bytes())
+    content[len(content) // 2] ^= 4
+    largest_file(folder).write_bytes(content)
+
+
+DAMAGE = {
+    "bit": flip_a_bit,
+    "truncated": lambda folder: largest_file(folder).write_bytes(b"x"),
+    "item": lambda folder: shutil.rmtree(folder / "weights"),
+    "index": lambda folder: (folder / "format" / "metadata").write_text("{"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_for_good(tmp_path, caplog, kind):
+    def noise(seed):  # It does not compress, so the file holds its very bits.
+        return {"w": jax.random.bits(jax.random.key(seed), (64, 64))}
+
+    checkpoints = saved(tmp_path, noise(1), noise(2), keep=2)
+    DAMAGE[kind](tmp_path / "2")
+    restored = checkpoints.restore(noise(0))
+    assert restored.step == 1
+    chex.assert_trees_all_equal(restored.model, noise(1))
+    assert "step 2 is damaged" in caplog.text
+    with checkpoints:
+        for step in (2, 3, 4):
+            checkpoints.save(step, noise(step))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2.damaged-1", "3", "4"]
+
+
+def test_a_lone_damaged_checkpoint_and_a_newer_format_are_errors(tmp_path):
+    checkpoints = saved(tmp_path, weights(1))
+    flip_a_bit(tmp_path / "1")
+    with pytest.raises(CheckpointError, match="no whole one"):
+        checkpoints.restore(weights(0))
+    (tmp_path / "1" / "format" / "metadata").write_text(json.dumps({"version": 2}))
+    with pytest.raises(CheckpointError, match="has format 2"):
+        checkpoints.restore(weights(0))
+    assert checkpoints.steps() == [1]
+
+
+@pytest.mark.parametrize("room", [0, 4096])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, capsys, room):
+    checkpoints, model = saved(tmp_path, weights(1), keep=1), weights(2)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # The kernel now fails every write past this size.
+    try:
+        with pytest.raises(CheckpointError, match="That of step 1 is whole"), checkpoints:
+            checkpoints.save(2, model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    chex.assert_trees_all_equal(checkpoints.restore(model).model, weights(1))
+    with checkpoints:
+        checkpoints.save(2, model)
+    assert [path.name for path in tmp_path.iterdir()] == ["2"]
+
+
+def test_format_1_still_restores():
+    template = {"kernel": jnp.zeros((2, 3)), "state": fp8jax.init_state(fp8jax.DelayedScaling(history_len=4))}
+    restored = Checkpoints(FIXTURE).restore(template, {"mu": jnp.zeros(2, jnp.bfloat16)})
+    assert restored.model["kernel"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert restored.model["state"].amax_history.tolist() == [[128, 4, 0, 0], [2, 2, 0, 0], [2, 2, 0, 0]]
+    assert restored.optimizer["mu"].tolist() == [0.5, -2]
+    notes = dataclasses.astuple(dataclasses.replace(restored, model=None, optimizer=None))
+    assert notes == (2, None, None, {"batches": 2}, {"seed": 0}, {"note": "format 1"})
