@@ -6,30 +6,24 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-Forward = Callable[[Any, Any], tuple[Array, Any]]
+Forward = Callable[[Any, bool], tuple[Array, Any]]
 Backward = Callable[[Any, Array], Any]
 
 
 def differentiate_once(forward: Forward, backward: Backward, args: Any, *, quantizes: bool) -> Array:
-    """Calls `forward(args, wanted)`, where `wanted` mirrors `args` and says which gradients `backward` must give."""
+    """Calls `forward(args, keep)`, where `keep` says whether `backward` will read the residuals that it returns.
+
+    The rules do not ask which arguments are perturbed. JAX remembers only the last residual structure of a
+    `custom_vjp` in a cached trace, so that structure must be the same for every use. Unused gradients are dead code.
+    """
     guard = _refuse_derivative if quantizes else lambda tree: tree
 
     @jax.custom_vjp
     def op(args: Any) -> Array:
-        return forward(args, jax.tree.map(lambda _: False, args))[0]
+        return forward(args, False)[0]
 
-    def forward_rule(marked: Any) -> tuple[Array, Any]:
-        def field(name: str) -> Any:
-            return jax.tree.map(lambda x: getattr(x, name), marked, is_leaf=lambda x: isinstance(x, CustomVJPPrimal))
-
-        return forward(guard(field("value")), field("perturbed"))
-
-    def backward_rule(saved: Any, grad: Any) -> tuple[Any]:
-        return (None if isinstance(grad, SymbolicZero) else backward(saved, guard(grad)),)
-
-    op.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
+    op.defvjp(lambda args: forward(guard(args), True), lambda saved, grad: (backward(saved, guard(grad)),))
     return op(args)
 
 

@@ -59,7 +59,7 @@ class Caster:
             )
 
         def agreed(amax: Array) -> Array:
-            return agree(amax, matrix.rows, matrix.cols, batch=matrix.batch)
+            return agree(amax, matrix.batch, matrix.rows, matrix.cols)
 
         if block == PER_ROW:
             of_rows, of_cols = backend.axis_amax(x.source)

@@ -14,7 +14,6 @@ from pallas_kernels.operands import WHOLE, Scaled
 from . import _formats as formats
 from ._layout import Matrix, Side, flat
 
-BATCH_AXIS = "fp8jax_batch"  # names the vmap over a matmul's batch dimensions
 Tree = TypeVar("Tree")
 
 
@@ -48,11 +47,9 @@ def vary_like(x: Array, like: Array) -> Array:
     return _vary(x, _varying_axes(like))
 
 
-def agree(amax: Array, *sides: Side, batch: Side | None = None) -> Array:
-    """The maximum over the devices that share `sides`, and over `batch`. A NaN survives it."""
+def agree(amax: Array, *sides: Side) -> Array:
+    """The maximum over the devices that share `sides`. A NaN survives it."""
     agreed = formats.magnitude_bits(amax)
-    if batch is not None and batch.shape:
-        agreed, sides = lax.pmax(agreed, BATCH_AXIS), (*sides, batch)
     if axes := flat([axes for side in sides for axes in side.spec]):
         agreed = lax.pmax(agreed, axes)
     return vary_like(formats.from_bits(agreed), amax)

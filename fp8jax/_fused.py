@@ -60,7 +60,7 @@ def fp8_norm_matmul(x: Array, gain: Array, right: Weighted, epsilon: float, out:
     layout, entry, specs = _entry(x, gain, right, work, out)
     if not x.size:
         return zeros(mesh, [dim.size for dim in work.m + work.n], out or layout.y.spec).astype(x.dtype)
-    planned = plan(right.settings, mesh, work, layout, Operand(x, None), entry.w, x.dtype)
+    planned = plan(right, mesh, work, layout, Operand(x, None), entry.w, x.dtype)
     product = planned.product
 
     def backward(saved: Any, dy: Array) -> Entry:
@@ -87,7 +87,7 @@ def fp8_swiglu(
     work = divide(sizes, x, operands.widened(gate_up.weight), 0, 1, None, whole_k=True)
     work = work._replace(n=(Dim(2), work.n[1]))  # a device holds both the gate and the up of its channels
     layout, entry, entry_specs = _entry(x, gain, gate_up, work, None)
-    first = plan(gate_up.settings, mesh, work, layout, Operand(x, None), entry.w, x.dtype)
+    first = plan(gate_up, mesh, work, layout, Operand(x, None), entry.w, x.dtype)
 
     down_work = Work((), work.m, work.n[1:], (Dim(w_down.shape[1]),))
     # Smoothing scales the weight's rows by this device's channels, so it needs exactly those rows.
@@ -95,7 +95,7 @@ def fp8_swiglu(
     down_layout = lay_out(sizes, down_work, ((),) * x.ndim, w_spec, out, down.settings.block_size)
     ready = operands.ready_copies(down.weight, range(2), down_layout.w, down.settings.recipe, RHS)
     exit_ = Exit(Operand(w_down, None if options.smooth else ready), down.scales)
-    second = plan(down.settings, mesh, down_work, down_layout, Operand(x, None), exit_.w, x.dtype)
+    second = plan(down, mesh, down_work, down_layout, Operand(x, None), exit_.w, x.dtype)
     mlp = _Mlp(first.product, second.product, options)
 
     def local(args: tuple[Entry, Exit]) -> Array:
@@ -108,14 +108,11 @@ def fp8_swiglu(
     return second.finish(mark(y, first.row), mesh, out)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _MlpSaved:
+class _MlpSaved(NamedTuple):
     entered: Any
     gate_up: Kept | Array
     channel_scale: Array | None
     down: Saved
-    recompute_hidden: bool = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,26 +121,25 @@ class _Mlp:
     down: Product
     options: Options
 
-    def forward(self, args: tuple[Entry, Exit], wanted: tuple[Entry, Exit]) -> tuple[Array, _MlpSaved]:
-        (entry, (w, scales)), dw = args, wanted[1].w.wide
-        gate_up, entered = _enter(self.gate_up, self.options.epsilon, entry, wanted[0])
+    def forward(self, args: tuple[Entry, Exit], keep: bool) -> tuple[Array, _MlpSaved]:
+        entry, (w, scales) = args
+        gate_up, entered = _enter(self.gate_up, self.options.epsilon, entry, keep)
         gate_up = checkpoint_name(gate_up, GEMM_OUTPUT)
         channel_scale = self._balance(gate_up, w.wide) if self.options.smooth and self.down.recipe.uses_fp8 else None
         if channel_scale is not None:
             w = Operand((w.wide / channel_scale.T).astype(w.wide.dtype), None)
-        stash = self.options.fp8_residuals and self.gate_up.recipe.uses_fp8
+        stash = keep and self.options.fp8_residuals and self.gate_up.recipe.uses_fp8
         hidden = Input(self._hidden(gate_up, channel_scale))
-        dx = any(jax.tree.leaves(wanted[0]))
-        y, down = self.down.forward(hidden, w.as_input(), scales, dx=dx, dw=dw and not stash)
+        y, down = self.down.forward(hidden, w.as_input(), scales, dx=keep, dw=keep and not stash)
         kept: Kept | Array = gate_up
         if stash:
             dtype, cast = self.gate_up.recipe.forward_dtype, self.gate_up.backend.quantize_blocks
             kept = Kept.of(cast(Plain(gate_up), dtype, (1, STASH_BLOCK), direct=True, transposed=False, count=False)[0])
-        return y, _MlpSaved(entered, kept, channel_scale, down, dw and stash)
+        return y, _MlpSaved(entered, kept, channel_scale, down)
 
-    def backward(self, saved: _MlpSaved, dy: Array) -> tuple[Entry | None, Exit]:
+    def backward(self, saved: _MlpSaved, dy: Array) -> tuple[Entry, Exit]:
         hidden, down = self._hidden(saved.gate_up, saved.channel_scale), saved.down
-        if saved.recompute_hidden:
+        if down.x is None and not self.down.w_is_constant:
             # Tied to the cotangent, or XLA may compute it in the forward pass, and keep it.
             hidden, dy = lax.optimization_barrier((hidden, dy))
             down = self.down.with_x(down, Input(hidden))
@@ -151,8 +147,7 @@ class _Mlp:
         if dw is not None and saved.channel_scale is not None:
             dw = (dw / saved.channel_scale.T).astype(dw.dtype)
         exit_ = Exit(Operand(dw, None), tally)  # type: ignore[arg-type]
-        if d_hidden is None:
-            return None, exit_
+        assert d_hidden is not None
         return _enter_backward(self.gate_up, saved.entered, Input(SwiGLUGrad(hidden, d_hidden))), exit_
 
     def _hidden(self, gate_up: Kept | Array, channel_scale: Array | None) -> SwiGLU:
@@ -185,8 +180,8 @@ def _as_matrices(entry: Entry, layout: Layout) -> Entry:
     return entry._replace(x=entry.x.reshape(-1, entry.x.shape[-1]), w=entry.w.as_matrices(layout.w))
 
 
-def _enter(product: Product, epsilon: float, args: Entry, wanted: Entry) -> tuple[Array, tuple[RMSNorm | None, Saved]]:
-    norm, x, dx = None, Input(Plain(args.x)), bool(wanted.x or wanted.gain)
+def _enter(product: Product, epsilon: float, args: Entry, keep: bool) -> tuple[Array, tuple[RMSNorm | None, Saved]]:
+    norm, x = None, Input(Plain(args.x))
     if args.gain is not None:
         wide = args.x.astype(jnp.float32)
         inv_rms = checkpoint_name(lax.rsqrt(jnp.mean(wide * wide, 1, keepdims=True) + epsilon), FP8_RESIDUAL)
@@ -194,8 +189,8 @@ def _enter(product: Product, epsilon: float, args: Entry, wanted: Entry) -> tupl
         # Rounding keeps order, so the pass that sums the squares also yields the exact amax of the norm's output.
         amax = formats.amax(round_to(formats.amax(wide * args.gain, 1, keepdims=True) * inv_rms, args.x.dtype))
         x = Input(norm, amax=amax)
-    y, saved = product.forward(x, args.w.as_input(), args.scales, dx=dx, dw=wanted.w.wide)
-    return y, (norm if dx else None, saved)
+    y, saved = product.forward(x, args.w.as_input(), args.scales, dx=keep, dw=keep)
+    return y, (norm, saved)
 
 
 def _enter_backward(product: Product, saved: tuple[RMSNorm | None, Saved], dy: Input) -> Entry:

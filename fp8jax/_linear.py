@@ -69,9 +69,12 @@ class Product:
     w_dtype: DTypeLike
     y_dtype: DTypeLike
     precision: lax.Precision | None
+    x_is_constant: bool
+    w_is_constant: bool
 
     def forward(self, x: Input, w: Input, scales: Array | None, *, dx: bool, dw: bool) -> tuple[Array, Saved]:
-        """`x @ w`, and what `backward` needs to give the gradients that are asked for."""
+        """`x @ w`, and what `backward` needs to give the gradients that are asked for. A constant gets none."""
+        dx, dw = dx and not self.x_is_constant, dw and not self.w_is_constant
         layout, in_fp8, count = self.layout, self._in_fp8, scales is not None
         xq = self._caster(LHS)(x, scales, direct=in_fp8("forward"), transposed=dw and in_fp8("wgrad"), count=count)
         wq = self._caster(RHS)(w, scales, direct=dx and in_fp8("dgrad"), transposed=in_fp8("forward"), count=count)

@@ -80,7 +80,7 @@ def widened(x: Checked) -> Array:
 
 
 def ready_copies(x: Checked, order: Sequence[int], stored: Matrix, recipe: Recipe, tensor: int) -> Quantized | None:
-    """The copies of `x.transpose(order)` that GEMMs can read as they are. The op casts any other from the wide array."""
+    """The copies of `x.transpose(order)` that GEMMs can read as they are. The rest are cast anew."""
     if not recipe.uses_fp8:
         return None
     if isinstance(x, Prepared):

@@ -10,17 +10,19 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from pallas_kernels.operands import PER_TENSOR
 from pallas_kernels.sources import Plain
 
 from . import _operands as operands
 from ._autodiff import differentiate_once
 from ._cast import Input
-from ._collectives import BATCH_AXIS, explicit_sizes, mesh_of, on_each_device
+from ._collectives import explicit_sizes, mesh_of, on_each_device
 from ._layout import Layout, Spec, divide, lay_out, partition_spec, spec_of
 from ._linear import Product, Saved
 from ._operands import Checked, Operand, OperandLike
 from ._planning import Weighted, out_spec, plan, weighted
-from ._recipes import LHS, RHS, Recipe
+from ._qarray import QArray
+from ._recipes import LHS, RHS, Recipe, block_of
 from ._remat import GEMM_OUTPUT
 from ._state import ScaleState
 
@@ -149,7 +151,8 @@ def fp8_matmul(lhs: Checked, right: Weighted, contraction: Contraction, dtype: j
     if x.size and w.size:
         left = Operand(x, operands.ready_copies(lhs, lhs_order, layout.x, settings.recipe, LHS))
         weight = Operand(w, operands.ready_copies(right.weight, rhs_order, layout.w, settings.recipe, RHS))
-        planned = plan(settings, mesh, work, layout, left, weight, jnp.float32 if dtype == jnp.float64 else dtype)
+        y_dtype = jnp.float32 if dtype == jnp.float64 else dtype
+        planned = plan(right, mesh, work, layout, left, weight, y_dtype, x_is_constant=isinstance(lhs, QArray))
         in_specs = (operands.specs(layout.x), operands.specs(layout.w), partition_spec(()))
         local = functools.partial(_on_shards, planned.product)
         y = on_each_device(local, mesh, (left, weight, right.scales), in_specs, partition_spec(layout.y.spec))
@@ -172,17 +175,22 @@ def as_result(y: Array, layout: Layout) -> Array:
 
 
 def _on_shards(product: Product, args: tuple[Operand, Operand, Array | None]) -> Array:
-    def forward(args: Any, wanted: Any) -> tuple[Array, Saved]:
+    layout, batched = product.layout, bool(product.layout.y.batch.shape)
+    over_batch: Any = jax.vmap if batched else lambda fn: fn
+
+    def as_input(wide: Array, ready: Any = None) -> Input:
+        if not batched or block_of(product.recipe, LHS) != PER_TENSOR:
+            return Input(Plain(wide), ready)
+        amax = product.backend.amax(Plain(wide.reshape(-1, wide.shape[-1])))  # one scale for the whole batch
+        return Input(Plain(wide), ready, jnp.broadcast_to(amax, wide.shape[:1]))
+
+    def forward(args: Any, keep: bool) -> tuple[Array, Saved]:
         x, w, scales = args
-        return product.forward(x.as_input(), w.as_input(), scales, dx=wanted[0].wide, dw=wanted[1].wide)
+        return over_batch(lambda x, w: product.forward(x, w, scales, dx=keep, dw=keep))(as_input(*x), as_input(*w))
 
     def backward(saved: Saved, dy: Array) -> Any:
-        dx, dw, tally = product.backward(saved, Input(Plain(dy)))
-        return Operand(dx, None), Operand(dw, None), tally  # type: ignore[arg-type]
+        dx, dw, tally = over_batch(product.backward)(saved, as_input(dy))
+        return Operand(dx, None), Operand(dw, None), tally.sum(0) if batched and tally is not None else tally
 
-    def op(x: Operand, w: Operand) -> Array:
-        return differentiate_once(forward, backward, (x, w, args[2]), quantizes=product.recipe.uses_fp8)
-
-    layout = product.layout
-    batched = jax.vmap(op, axis_name=BATCH_AXIS) if layout.y.batch.shape else op
-    return as_result(batched(args[0].as_matrices(layout.x), args[1].as_matrices(layout.w)), layout)
+    args = args[0].as_matrices(layout.x), args[1].as_matrices(layout.w), args[2]
+    return as_result(differentiate_once(forward, backward, args, quantizes=product.recipe.uses_fp8), layout)

@@ -18,6 +18,7 @@ from ._explain import Row, mark
 from ._layout import Layout, Spec, Work, padded, partition_spec
 from ._linear import Product
 from ._operands import Checked, Operand, Prepared, has_kernel
+from ._qarray import QArray
 from ._recipes import GRADIENT, LHS, RHS, Recipe, as_recipe, block_of
 from ._state import ScaleState, checked_scales
 
@@ -89,8 +90,16 @@ def out_spec(out_sharding: Any, mesh: AbstractMesh, ndim: int) -> Spec | None:
 
 
 def plan(
-    settings: Settings, mesh: AbstractMesh, work: Work, layout: Layout, x: Operand, w: Operand, y_dtype: DTypeLike
+    right: Weighted,
+    mesh: AbstractMesh,
+    work: Work,
+    layout: Layout,
+    x: Operand,
+    w: Operand,
+    y_dtype: DTypeLike,
+    x_is_constant: bool = False,
 ) -> Plan:
+    settings = right.settings
     recipe = settings.recipe
     wide_dtypes = (x.wide.dtype, w.wide.dtype, jnp.dtype(y_dtype))
     if recipe.uses_fp8:
@@ -115,7 +124,8 @@ def plan(
     batch, m, k, n = (math.prod(dim.size for dim in dims) for dims in work)
     names = tuple(jnp.dtype(dtype).name for dtype in (*dtypes, y_dtype))
     row = Row((m, k, n), batch, names, recipe.name, backend.name, why, too_small)
-    return Plan(Product(recipe, backend, layout, *wide_dtypes, settings.precision), row)
+    constants = x_is_constant, isinstance(right.weight, QArray)
+    return Plan(Product(recipe, backend, layout, *wide_dtypes, settings.precision, *constants), row)
 
 
 def call_of(recipe: Recipe, m: int, n: int, k: int, wide_dtypes: tuple[jnp.dtype, ...]) -> Call:

@@ -3,10 +3,27 @@
 import functools
 
 import jax
+import numpy as np
 
 import fp8jax
+from tests.oracle import error, gaussian
 
 RECIPES = ("current", "delayed", "rowwise", "block", "mxfp8")
+
+
+def operands(m=50, k=160, n=136):
+    return [gaussian(0, m, k), gaussian(1, k, n), gaussian(2, m, n)]
+
+
+def exact(*args):
+    x, w, dy = (np.asarray(a).astype(np.float64) for a in args)
+    return x @ w, dy @ w.T, x.T @ dy
+
+
+def assert_right(results, x, w, dy):
+    """As near to the exact results as healthy FP8 is on Gaussian data."""
+    for actual, expected, limit in zip(results, exact(x, w, dy), (0.05, 0.08, 0.08), strict=False):
+        assert error(actual, expected) < limit
 
 
 def state_for(recipe):
