@@ -34,13 +34,6 @@ class Block(nnx.Module):
         recipe = precision.build_recipe()
         # The projections that write to the residual stream start smaller, so that it does not grow with depth.
         into_residual = functools.partial(_normal, std=INIT_STD / (2 * model.layers) ** 0.5, spec=P("tensor", "fsdp"))
-
-        def init_mlp(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-            is_gate_up = len(shape) == 3
-            if is_gate_up:
-                return _normal(key, shape, dtype, INIT_STD, P("fsdp", None, "tensor"))
-            return into_residual(key, shape, dtype)
-
         shared: dict[str, Any] = {
             "dtype": DTYPES[model.dtype],
             "param_dtype": DTYPES[config.optim.master_weights],
@@ -67,7 +60,8 @@ class Block(nnx.Module):
             epsilon=model.norm_epsilon,
             fp8_residuals=precision.fp8_residuals and recipe.uses_fp8,
             smooth=precision.smooth_swiglu and recipe.uses_fp8,
-            kernel_init=init_mlp,
+            kernel_init=functools.partial(_normal, std=INIT_STD, spec=P("fsdp", "tensor")),
+            down_init=into_residual,
             **shared,
         )
 
