@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+from ._conv import conv_general_dilated
+from ._einsum import einsum
 from ._explain import explain
 from ._formats import E4M3, E5M2
 from ._operands import Prepared
@@ -12,6 +14,7 @@ from ._qarray import QArray, quantize
 from ._recipes import MXFP8, BlockScaling, CurrentScaling, DelayedScaling, Recipe, RowwiseScaling, get_recipe
 from ._remat import remat_policy
 from ._state import Health, ScaleState, adapt_state, health, init_state, update_state
+from ._tuning import load_tuning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,11 +31,14 @@ __all__ = [
     "RowwiseScaling",
     "ScaleState",
     "adapt_state",
+    "conv_general_dilated",
     "dot_general",
+    "einsum",
     "explain",
     "get_recipe",
     "health",
     "init_state",
+    "load_tuning",
     "matmul",
     "prepare",
     "quantize",

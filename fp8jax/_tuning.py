@@ -1,14 +1,18 @@
 """The tuning table: the backend and the tile sizes that `fp8jax tune` measured to be fastest on one kind of card."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+import jax
+
 from pallas_kernels.operands import PER_TENSOR, WHOLE
-from pallas_kernels.plans import TILE, GemmScales, Tiles
+from pallas_kernels.plans import TILE, Tiles
 
 from ._backends.call import Call
 
@@ -21,7 +25,7 @@ _BACKENDS = ("mosaic", "triton", "xla")
 class Table:
     device_kind: str
     backends: dict[str, str]  # by `call_key`
-    tiles: dict[str, Tiles]  # by `gemm_key`
+    tiles: dict[str, Tiles]  # by `KernelBackend.gemm_key`
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -30,22 +34,37 @@ class Table:
         partial.replace(path)
 
 
-_loaded: dict[str, tuple[Path, Table | None]] = {}
+_chosen: list[tuple[str, Table | None]] = []  # at most one: where it came from, and the table
 
 
 def load_tuning(path: str | os.PathLike[str] | None) -> None:
-    """Uses the table that `fp8jax tune --out` wrote at `path`, for functions that are traced from now on.
+    """Uses the table that `fp8jax tune --out` wrote at `path`. Jitted functions are traced again when next called.
 
     Without this call, or after `load_tuning(None)`, the table is the one that `fp8jax tune` keeps in the user's cache.
     A table that is damaged, or was measured on another kind of card, is ignored with a warning.
     """
     if path is None:
-        _loaded.clear()
-    elif not (file := Path(path).expanduser()).is_file():
+        return _choose([])
+    file = Path(path).expanduser()
+    if not file.is_file():
         raise FileNotFoundError(f"There is no tuning table at {file}. Write one with: fp8jax tune --out {file}")
-    else:
-        _loaded["table"] = file, read(file)
+    return _choose([(str(file), read(file))])
+
+
+@contextlib.contextmanager
+def trying(table: Table) -> Iterator[None]:
+    before = list(_chosen)
+    _choose([("being measured", table)])
+    try:
+        yield
+    finally:
+        _choose(before)
+
+
+def _choose(chosen: list[tuple[str, Table | None]]) -> None:
+    _chosen[:] = chosen
     table_for.cache_clear()
+    jax.clear_caches()
 
 
 def default_path(device_kind: str) -> Path:
@@ -75,11 +94,11 @@ def read(path: Path) -> Table | None:
 
 @functools.cache
 def table_for(device_kind: str) -> Table | None:
-    if _loaded:
-        path, table = _loaded["table"]
+    if _chosen:
+        path, table = _chosen[0]
     else:
-        path = default_path(device_kind)
-        table = read(path) if os.path.exists(path) else None
+        path = str(default_path(device_kind))
+        table = read(Path(path)) if os.path.exists(path) else None
     if table is not None and table.device_kind != device_kind:
         message = f"Ignoring the tuning table {path}: it is for {table.device_kind}, and this is {device_kind}."
         warnings.warn(f"{message} Run `fp8jax tune` on this card.", stacklevel=2)
@@ -94,16 +113,12 @@ def family(call: Call) -> str:
     return "tensor" if all(block == PER_TENSOR for block in call.blocks) else "row"
 
 
-def _shape_key(*lengths: int) -> str:
-    return "x".join(str(-(-length // TILE) * TILE) for length in lengths)
+def shape_key(m: int, k: int, n: int) -> str:
+    return "x".join(str(-(-length // TILE) * TILE) for length in (m, k, n))
 
 
 def call_key(call: Call) -> str:
-    return f"{family(call)} {_shape_key(call.m, call.n, call.k)}"
-
-
-def gemm_key(backend: str, shape: tuple[int, ...], scales: GemmScales, promote: bool) -> str:
-    return f"{backend} {scales.name.lower()} {'promoted' if promote else 'fast'} {_shape_key(*shape)}"
+    return f"{family(call)} {shape_key(call.m, call.k, call.n)}"
 
 
 def preferred_backend(call: Call, device_kind: str) -> str | None:
@@ -111,8 +126,6 @@ def preferred_backend(call: Call, device_kind: str) -> str | None:
     return None if table is None else table.backends.get(call_key(call))
 
 
-def tuned_tiles(
-    backend: str, device_kind: str, shape: tuple[int, ...], scales: GemmScales, promote: bool
-) -> Tiles | None:
+def tuned_tiles(gemm_key: str, device_kind: str) -> Tiles | None:
     table = table_for(device_kind)
-    return None if table is None else table.tiles.get(gemm_key(backend, shape, scales, promote))
+    return None if table is None else table.tiles.get(gemm_key)

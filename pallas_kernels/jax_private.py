@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -21,6 +22,24 @@ def map_ptx(code: str, *arrays: Any) -> Any:
     return first._pointwise(first._lift_fast_instr(instruction), *others)
 
 
+def _variance_unchecked() -> AbstractContextManager[Any]:
+    """Inside it, Pallas does not ask which of shard_map's axes each value differs over."""
+    from jax._src import config
+
+    return config._check_vma(False)
+
+
+def pallas_call(*arguments: Any, **options: Any) -> Callable[..., Any]:
+    """`pl.pallas_call`, whose results need not be typed for shard_map, as those of `plgpu.kernel` need not."""
+    from jax.experimental import pallas as pl
+
+    def launch(*operands: Any) -> Any:
+        with _variance_unchecked():
+            return pl.pallas_call(*arguments, **options)(*operands)
+
+    return launch
+
+
 def kernel_in_place(
     body: Callable[..., None],
     *,
@@ -35,7 +54,6 @@ def kernel_in_place(
 
     The public way is to pass a `jax.Ref`, but that is refused inside shard_map.
     """
-    from jax._src import config
     from jax._src.pallas import mpmd
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -46,7 +64,7 @@ def kernel_in_place(
         pl.run_scoped(functools.partial(body, *refs), *scratch_types)
 
     def launch(*operands: Any) -> Any:
-        with config._check_vma(False):
+        with _variance_unchecked():
             return mpmd._mpmd_map(
                 [(mesh, with_scratch)],
                 out_type,
@@ -63,7 +81,7 @@ def kernel_in_place(
 def triton_fp8_dot() -> Primitive:
     """`bind(a, b, total, promote_every=n)` is `total + a @ b.T`, promoted to float32 after each `n` elements of K.
 
-    JAX's own rule leaves that number at 0, which Triton meets by leaving the FP8 tensor cores, and refuses mixed dtypes.
+    JAX's own rule refuses mixed dtypes, and leaves `n` at 0, which Triton meets by leaving the FP8 tensor cores.
     """
     from jax._src.lib.triton import dialect
     from jax._src.pallas.triton import lowering

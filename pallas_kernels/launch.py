@@ -45,7 +45,7 @@ def _on_host(interpreted: Callable[..., Any]) -> Callable[..., Any]:
     """Hides the interpreter's ordered effects, which checkpoint and programs for several devices refuse."""
 
     def callback(*arrays: Any) -> Any:
-        with _INTERPRETER:
+        with _INTERPRETER, jax.default_device(jax.local_devices(backend="cpu")[0]):
             return jax.device_get(interpreted(*jax.tree.map(np.asarray, arrays)))
 
     def run(*arrays: Any) -> Any:

@@ -36,8 +36,8 @@ class KernelBackend(abc.ABC):
         """Why this device or this JAX cannot run the kernels."""
 
     @abc.abstractmethod
-    def candidate_tiles(self, m: int, n: int, k: int) -> list[Tiles]:
-        """The ways to cut up a GEMM of whole tiles. The first is used unless the tuning table names another."""
+    def candidate_tiles(self, m: int, n: int) -> list[Tiles]:
+        """The ways to cut up a result of whole tiles. The first is used unless the tuning table names another."""
 
     @abc.abstractmethod
     def run_pass(self, source: Source, scales: dict[int, Array], redo: Redo | None, plan: Pass) -> Written: ...
@@ -97,15 +97,20 @@ class KernelBackend(abc.ABC):
         lhs, rhs = _pad(a.data, 0, 1), _pad(b.data, 0, 1)
         promote = promote or scales.along_k
         if tiles is None:
-            shape = lhs.shape[0], *rhs.shape
-            tuned = _tuning.tuned_tiles(self.name, self.device_kind, shape, scales, promote)
-            candidates = self.candidate_tiles(*shape)
+            tuned = _tuning.tuned_tiles(self.gemm_key(a, b, promote), self.device_kind)
+            candidates = self.candidate_tiles(lhs.shape[0], rhs.shape[0])
             tiles = tuned if tuned in candidates else candidates[0]
         assert tiles is not None
         out = self.run_gemm(
             lhs, rhs, a_scale, b_scale, scales=scales, promote=promote, out_dtype=jnp.dtype(out_dtype), tiles=tiles
         )
         return out[: a.data.shape[0], : b.data.shape[0]]
+
+    def gemm_key(self, a: Scaled, b: Scaled, promote: bool) -> str:
+        """This GEMM's entry in the tuning table."""
+        scales = _scale_layout(a.block, b.block)
+        accumulation = "promoted" if promote or scales.along_k else "fast"
+        return f"{self.name} {scales.name.lower()} {accumulation} {_tuning.shape_key(*a.data.shape, b.data.shape[0])}"
 
     def _cast(
         self, source: Source, dtype: DTypeLike, scales: dict[int, Array], count: bool, redo: Redo | None = None
@@ -148,18 +153,25 @@ def _quantized(written: Written, shape: tuple[int, ...], scales: dict[int, Array
     return Quantized(copies.get(0), copies.get(1), _amax(written), counts)
 
 
+def _scale_layout(a: Block, b: Block) -> GemmScales:
+    """The coarsest one that holds the scales of both operands."""
+    if a[1] == b[1] == WHOLE:
+        return GemmScales.TENSOR if a == b == PER_TENSOR else GemmScales.ROW
+    return GemmScales.RUN_BY_RUN if b[0] == 1 else GemmScales.RUN_BY_TILE
+
+
 def _gemm_scales(a: Scaled, b: Scaled) -> tuple[GemmScales, Array, Array]:
-    """The coarsest layout that holds the scales of both operands."""
+    layout = _scale_layout(a.block, b.block)
+    if layout is GemmScales.TENSOR:
+        return layout, a.scale.reshape(1), b.scale.reshape(1)
+    runs = -(-a.data.shape[1] // TILE) if layout.along_k else 1
 
-    def by_run(x: Scaled, runs: int) -> Array:
-        rows = x.data.shape[0]
-        return _pad(jnp.broadcast_to(spread(x.scale, (x.block[0], 1), (rows, runs)), (rows, runs)).T, 1)
+    def by_run(x: Scaled) -> Array:
+        shape = x.data.shape[0], runs
+        return _pad(jnp.broadcast_to(spread(x.scale, (x.block[0], 1), shape), shape).T, 1)
 
-    if a.block == b.block == PER_TENSOR:
-        return GemmScales.TENSOR, a.scale.reshape(1), b.scale.reshape(1)
-    if a.block[1] == b.block[1] == WHOLE:
-        return GemmScales.ROW, by_run(a, 1)[0], by_run(b, 1)[0]
-    runs = -(-a.data.shape[1] // TILE)
-    if b.block[0] == 1:
-        return GemmScales.RUN_BY_RUN, by_run(a, runs), by_run(b, runs)
-    return GemmScales.RUN_BY_TILE, by_run(a, runs), jnp.broadcast_to(b.scale, (-(-b.data.shape[0] // TILE), runs))
+    if layout is GemmScales.ROW:
+        return layout, by_run(a)[0], by_run(b)[0]
+    if layout is GemmScales.RUN_BY_RUN:
+        return layout, by_run(a), by_run(b)
+    return layout, by_run(a), jnp.broadcast_to(b.scale, (-(-b.data.shape[0] // TILE), runs))

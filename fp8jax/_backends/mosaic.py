@@ -32,7 +32,7 @@ class Mosaic(KernelBackend):
     def _cores(self) -> int:
         return _INTERPRETED_CORES if self.interpret else cards.core_count(self.device_kind)
 
-    def candidate_tiles(self, m: int, n: int, k: int) -> list[Tiles]:
+    def candidate_tiles(self, m: int, n: int) -> list[Tiles]:
         def waves(tiles: Tiles) -> float:
             rounds = -(-(m // TILE) * (n // tiles.columns) // self._cores)
             return rounds * (_NARROW_TILE_COST if tiles.columns == TILE else 1)

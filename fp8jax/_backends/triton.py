@@ -21,7 +21,7 @@ class Triton(KernelBackend):
             return f"its kernels need a Hopper or an Ada GPU, and this is {self.device_kind}"
         return None
 
-    def candidate_tiles(self, m: int, n: int, k: int) -> list[Tiles]:
+    def candidate_tiles(self, m: int, n: int) -> list[Tiles]:
         hopper = self.interpret or cards.compute_capability(self.device_kind) == "9.0"
         stages = (4, 3, 5) if hopper else (3, 2)  # A stage is 32 KiB, and Ada has 99 KiB of shared memory.
         return [Tiles(TILE, count, cluster=1, group=group) for count in stages for group in (8, 16)]

@@ -41,8 +41,8 @@ def _ptx(code: str, *arrays: Array) -> Array:
 class Arithmetic(Products):
     def divide_rows(self, x: Array, scale: Array) -> Array:
         """`x / scale[:, None]`. A quotient far beyond the range of FP8 may come out as `BEYOND_FP8`."""
-        if self.interpret:
-            return x / along_rows(scale, x.shape)
+        if self.interpret:  # Without the barrier, XLA would multiply by a rounded reciprocal.
+            return x / lax.optimization_barrier(along_rows(scale, x.shape))
         each_row = scale, _ptx(RECIPROCAL, scale), scale * BEYOND_FP8
         return _ptx(QUOTIENT, x, *(along_rows(operand, x.shape) for operand in each_row))
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from ..jax_private import triton_fp8_dot
+from ..jax_private import pallas_call, triton_fp8_dot
 from ..launch import launcher
 from ..plans import TILE, GemmScales, Tiles
 from ..scaling import Products
@@ -55,7 +55,7 @@ def gemm(
             total = products.times(total, jnp.minimum(*pair), jnp.maximum(*pair))
         out[rows, columns] = total.astype(out_dtype)
 
-    return pl.pallas_call(
+    return pallas_call(
         kernel,
         jax.ShapeDtypeStruct((m, n), out_dtype),
         grid=(down * across,),

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from ..jax_private import pallas_call
 from ..launch import launcher
 from ..operands import PER_ROW
 from ..plans import PER_TILE, TILE, Pass, Written
@@ -28,7 +29,7 @@ def quantize(
         wide = x[runs[0], runs[1]].astype(jnp.float32)
         # Integers order as magnitudes do, and their maximum cannot drop a NaN.
         magnitudes = lax.bitcast_convert_type(wide, jnp.int32) & 0x7FFFFFFF
-        amax = lax.bitcast_convert_type(magnitudes.max(), jnp.float32)
+        amax = lax.bitcast_convert_type(magnitudes.max(1).max(0), jnp.float32)
         out.statistics[0, tile, 0] = amax
         for side in plan.orientations:
             along = 1 - side
@@ -56,12 +57,12 @@ def quantize(
         pl.when(flag is None or flag[0] != 0)(lambda: cast_tile(x, scales, Written(*out), tile))
 
     return Written(
-        *pl.pallas_call(
+        *pallas_call(
             kernel,
             tuple(plan.results(*x.shape, blocks=down * across, partials=1)),
             grid=(down * across,),
             input_output_aliases={index: index for index in range(len(earlier))},
-            compiler_params=pltriton.CompilerParams(num_warps=16),
+            compiler_params=pltriton.CompilerParams(num_warps=8),
             interpret=interpret,
             name=f"{plan.name(redo is not None)}_triton",
         )(earlier, x, scales, flag)
@@ -71,7 +72,7 @@ def quantize(
 def _divide(x: Array, scale: Array, interpret: bool) -> Array:
     """Triton's own division is up to two units off in the last place, which moves a tie."""
     if interpret:
-        return x / scale
+        return x / lax.optimization_barrier(scale)  # or XLA would multiply by a rounded reciprocal
 
     def ptx(code: str, *operands: Array) -> Array:
         constraints = "=f" + ",f" * len(operands)

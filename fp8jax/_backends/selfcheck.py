@@ -1,0 +1,114 @@
+"""One small case of a kernel family, compared with `xla` on the device that would run it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels.operands import PER_ROW, PER_TENSOR, Block, Quantized, Scaled
+from pallas_kernels.plans import PER_RUN, PER_TILE
+from pallas_kernels.sources import Plain, Source, SwiGLU, SwiGLUGrad
+
+from .. import _formats as formats
+from .._tuning import family
+from . import Backend
+from .call import Call
+from .kernels import KernelBackend
+from .xla import Xla
+
+TOLERANCE = 0.01
+"""Relative L2. It allows for the short accumulator, bfloat16 results and a rare FP8 value one step away."""
+
+REFERENCE = Xla(tensor_cores=False)
+_BLOCKS = {"tensor": (PER_TENSOR, PER_TENSOR), "row": (PER_ROW, PER_ROW), "block": (PER_RUN, PER_TILE)}
+# On a card: wide tiles in clusters, several for each block, and more steps of K than there are stages.
+_GEMM_SHAPE, _INTERPRETED_GEMM_SHAPE = (4096, 4096, 640), (128, 256, 256)
+
+
+def differs_from_xla(backend: Backend, call: Call) -> str | None:
+    """How the kernels that `call` needs are wrong, or None. It never raises, and runs once for each family."""
+    return _differences(backend, family(call))
+
+
+@functools.cache
+def _differences(backend: KernelBackend, kernels: str) -> str | None:
+    def first_difference() -> str | None:
+        for name, run, arguments in _cases(backend, *_BLOCKS[kernels]):
+            actual, expected = (jax.jit(functools.partial(run, b))(*arguments) for b in (backend, REFERENCE))
+            if not (error := relative_error(actual, expected)) <= TOLERANCE:
+                return f"{name} with {kernels} scales differs from xla by {error:.2g}"
+        return None
+
+    # JAX keeps its trace and its mesh for each thread, so a new one computes while the caller is being traced.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(first_difference).result()
+        except Exception as error:
+            first_line = str(error).partition("\n")[0]
+            return f"a kernel with {kernels} scales failed with {type(error).__name__}: {first_line}"
+
+
+@jax.jit
+def _errors(actual: Any, expected: Any) -> Array:
+    def error(a: Array, b: Array) -> Array:
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        return jnp.sqrt(jnp.sum((a - b) ** 2) / jnp.maximum(jnp.sum(b**2), formats.MIN_SCALE))
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(error, actual, expected)))
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest over the arrays of two trees, or NaN."""
+    return float(np.max(np.asarray(_errors(actual, expected))))
+
+
+def cast(backend: Backend, source: Source, dtype: Any, block: Block) -> Quantized:
+    """Both orientations, with scales from their own amax."""
+    if block == PER_TENSOR:
+        scale = formats.scale_for(backend.amax(source), dtype, pow2=False)
+        return backend.quantize(source, dtype, scale, scale, count=False)
+    if block == PER_ROW:
+        scales = (formats.scale_for(amax, dtype, pow2=True) for amax in backend.axis_amax(source))
+        return backend.quantize(source, dtype, *scales, count=False)
+    return backend.quantize_blocks(source, dtype, block, direct=True, transposed=True, count=False)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def operand(wide: Array, dtype: Any, block: Block) -> Scaled:
+    direct = cast(REFERENCE, Plain(wide), dtype, block).direct
+    assert direct is not None
+    return direct
+
+
+def _cases(
+    backend: KernelBackend, block: Block, weight_block: Block
+) -> Iterator[tuple[str, Callable[..., Any], tuple]]:
+    random = np.random.default_rng(0)
+
+    def normal(rows: int, columns: int, dtype: Any = jnp.bfloat16) -> Any:
+        """Its rows differ in size, so that a scale in the wrong place shows."""
+        return (random.normal(size=(rows, columns)) * 2.0 ** random.integers(-3, 4, (rows, 1))).astype(dtype)
+
+    def cast_again(backend: Backend, x: Plain, scale: Array) -> Quantized:
+        first = backend.quantize(x, formats.E4M3, scale / 8, scale / 8, count=True)
+        return backend.requantize(first, scale > 0, x, formats.E4M3, scale)
+
+    def gemm(promote: bool, out_dtype: Any) -> Callable[..., Array]:
+        return lambda backend, a, b: backend.gemm(a, b, out_dtype=out_dtype, promote=promote)
+
+    rows = 128 if backend.interpret else 384
+    weight = Plain(normal(rows, 256, jnp.float32))
+    yield "the cast of a weight", functools.partial(cast, dtype=formats.E4M3, block=weight_block), (weight,)
+    gradient = SwiGLUGrad(SwiGLU(normal(rows, 256), None, None, jnp.dtype(jnp.bfloat16)), normal(rows, 128))
+    yield "the cast of SwiGLU's gradient", functools.partial(cast, dtype=formats.E5M2, block=block), (gradient,)
+    if block == PER_TENSOR:
+        yield "the second cast", cast_again, (Plain(normal(rows, 256)), np.float32(0.0625))
+    m, n, k = _INTERPRETED_GEMM_SHAPE if backend.interpret else _GEMM_SHAPE
+    a, b = operand(normal(m, k), formats.E5M2, block), normal(n, k)
+    yield "the forward GEMM", gemm(False, jnp.bfloat16), (a, operand(b, formats.E4M3, weight_block))
+    yield "the weight's gradient", gemm(True, jnp.float32), (a, operand(b, formats.E4M3, block))

@@ -1,0 +1,93 @@
+"""What ptxas makes of each kernel for an H100. These also cover the private JAX API that lowering needs."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from fp8jax._backends.mosaic import Mosaic
+from fp8jax._backends.triton import Triton
+from pallas_kernels import h100
+from pallas_kernels.operands import Scaled
+from tests.pallas_kernels import test_quantize as casts
+from tests.pallas_kernels.backends import F32, needs_mosaic, source
+from tests.pallas_kernels.test_gemm import CASES
+
+pytestmark = [pytest.mark.h100_compile, pytest.mark.skipif(not h100.available(), reason=h100.INSTALL), needs_mosaic]
+MOSAIC, TRITON = Mosaic(False, h100.KIND), Triton(False, h100.KIND)
+SCALE, FLAG = np.float32(1), np.True_
+# Mosaic GPU compiles a kernel once in a process, so these are shapes that no other test has.
+M, N, K = 8448, 14592, 4224
+
+
+def compiled(function, backend, *arguments):
+    binaries = h100.binaries(h100.lower(functools.partial(function, backend), *arguments))
+    assert binaries
+    for binary in binaries:
+        assert binary.spilled_bytes == 0, binary.name
+        assert not binary.serializes_wgmma, binary.name
+        assert binary.count("CALL") == 0, f"{binary.name} has a slow path, such as a division's"
+    return binaries
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [*((MOSAIC, case) for case in CASES), *((TRITON, case) for case in ("promoted", "rows", "runs by runs"))],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_gemm_runs_on_the_fp8_tensor_cores(backend, case):
+    a_block, a_dtype, b_block, b_dtype, out_dtype, promote = CASES[case]
+
+    def operand(rows, block, dtype):
+        counts = [1 if size == -1 else length // size for size, length in zip(block, (rows, K), strict=True)]
+        return Scaled(jax.ShapeDtypeStruct((rows, K), dtype), jax.ShapeDtypeStruct(counts, F32), block)
+
+    def gemm(backend, a, b):
+        return backend.gemm(a, b, out_dtype=out_dtype, promote=promote)
+
+    (binary,) = compiled(gemm, backend, operand(M, a_block, a_dtype), operand(N, b_block, b_dtype))
+    assert binary.count("QGMMA") >= 4
+    assert binary.count("HMMA") == binary.count("HGMMA") == 0
+    assert not re.search(r"FMUL\.FTZ|FFMA\.FTZ", binary.sass), "the product of two scales may be subnormal"
+    if backend is MOSAIC:
+        assert binary.count("UTMALDG.4D.MULTICAST") and binary.count("UTMASTG")  # noqa: PT018
+        assert binary.count("USETMAXREG") == 2
+    if promote:  # Each product starts from zero, and is added outside the tensor cores.
+        assert re.search(r"QGMMA.*RZ, !UPT", binary.sass)
+
+
+def abstract(kind):
+    return source(kind, M, K, lambda _, rows, columns, dtype, spread=0: jax.ShapeDtypeStruct((rows, columns), dtype))
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "arguments"),
+    [
+        (casts.twice, "bfloat16", (SCALE, FLAG, SCALE)),
+        (casts.by_row, "float16", ()),
+        (casts.by_tile, "float32", ()),
+        (casts.with_scale, "norm", (SCALE,)),
+        (casts.by_run, "swiglu", ()),
+        (casts.with_scale, "stash grad", (SCALE,)),
+    ],
+    ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
+)
+def test_mosaic_casts_move_their_tiles_by_tma(function, kind, arguments):
+    for binary in compiled(function, MOSAIC, abstract(kind), *arguments):
+        assert binary.count("UTMALDG")
+        assert bool(binary.count("UTMASTG")) == ("amax" not in binary.name)
+
+
+@pytest.mark.parametrize(("function", "arguments"), [(casts.twice, (SCALE, FLAG, SCALE)), (casts.by_run, ())])
+def test_triton_casts_load_sixteen_bytes_at_a_time(function, arguments):
+    for binary in compiled(function, TRITON, abstract("bfloat16"), *arguments):
+        assert binary.count("LDG.E.128")
+
+
+def test_device_counts():
+    assert len(h100.devices(12)) == 12
+    assert h100.mesh((2, 4), ("a", "b")).abstract_mesh.abstract_device.device_kind == h100.KIND
+    with pytest.raises(ValueError, match="1 to 512"):
+        h100.devices(513)

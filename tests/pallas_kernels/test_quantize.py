@@ -1,0 +1,159 @@
+"""The casts of the kernel backends against those of `xla`."""
+
+import jax
+import numpy as np
+import pytest
+
+from fp8jax._backends.selfcheck import cast
+from pallas_kernels.operands import PER_ROW
+from pallas_kernels.plans import PER_RUN, PER_TILE
+from pallas_kernels.sources import Plain
+from tests.pallas_kernels.backends import E4M3, E5M2, F32, KERNELS, ON_CARD, XLA, matrix, on_card, run, source
+
+
+def by_row(backend, x):
+    return cast(backend, x, E4M3, PER_ROW)
+
+
+def by_run(backend, x):
+    return backend.quantize_blocks(x, E4M3, PER_RUN, direct=True, transposed=True, count=True)
+
+
+def by_tile(backend, x):
+    return backend.quantize_blocks(x, E5M2, PER_TILE, direct=True, transposed=True, count=True)
+
+
+def transposed_only(backend, x):
+    return backend.quantize_blocks(x, E5M2, PER_RUN, direct=False, transposed=True, count=True)
+
+
+def with_scale(backend, x, scale):
+    return backend.quantize(x, E4M3, scale, scale, count=True)
+
+
+def twice(backend, x, scale, needed, second_scale):
+    return backend.requantize(with_scale(backend, x, scale), needed, x, E4M3, second_scale)
+
+
+def with_own_scale(backend, x):
+    """The scale is found on the CPU, because XLA's division on a GPU may be off in the last place."""
+    amax = run(amax_of, backend, x)
+    return amax, run(with_scale, backend, x, np.float32(amax) / np.float32(448))
+
+
+def amax_of(backend, x):
+    return backend.amax(x)
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(a.astype(F32), b.astype(F32), strict=True)
+        assert a.dtype == b.dtype
+        assert (np.signbit(a) == np.signbit(b))[a == 0].all()
+
+
+def assert_nearly_same(actual, expected):
+    """A sigmoid may differ in its last place, which now and then moves an FP8 value by one step."""
+    np.testing.assert_allclose(actual.amax, expected.amax, rtol=2**-7)
+    for a, b in zip(actual[:2], expected[:2], strict=True):
+        assert a.block == b.block
+        assert np.mean(~np.isclose(a.scale, b.scale, rtol=1e-5, atol=0)) <= 1e-3
+        assert np.mean(a.data != b.data) <= 2e-3
+
+
+def shape_for(backend):
+    """On a card, enough tiles that blocks follow each other on every core."""
+    return (4100, 4200) if on_card(backend) else (133, 200)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("kind", ["bfloat16", "norm"])
+def test_one_scale_gives_the_bytes_of_xla(backend, kind):
+    x = source(kind, *shape_for(backend))
+    assert_same(with_own_scale(backend, x), with_own_scale(XLA, x))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [(by_row, "float16"), (by_run, "bfloat16"), (by_tile, "float32"), (transposed_only, "float32")],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_finer_scales_give_the_bytes_of_xla(backend, function, kind):
+    x = source(kind, *shape_for(backend))
+    assert_same(run(function, backend, x), run(function, XLA, x))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize(
+    ("function", "kind", "width"),
+    [(by_run, "swiglu", 256), (by_row, "grad", 128), (by_run, "stash grad", 256), (by_run, "stash grad", 100)],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_swiglu_and_its_gradient(backend, function, kind, width):
+    x = source(kind, shape_for(backend)[0], width)
+    assert_nearly_same(run(function, backend, x), run(function, XLA, x))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_saturation_flushing_and_zeros(backend):
+    x = matrix(0, *shape_for(backend), spread=10)
+    x[0, :8] = 448, 464, 465, -1000, 3e38, 0.0, -0.0, 2.0**-10
+    x[128:] = 0
+    for scale in (1.0, 3.0, 1e-3):
+        actual = run(with_scale, backend, Plain(x), np.float32(scale))
+        assert_same(actual, run(with_scale, XLA, Plain(x), np.float32(scale)))
+        assert actual.counts[:2].all()
+    assert_same(run(by_run, backend, Plain(x)), run(by_run, XLA, Plain(x)))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_tiny_and_huge_values(backend, size):
+    x = Plain((matrix(0, *shape_for(backend), F32) * size).astype("bfloat16"))
+    assert_same(with_own_scale(backend, x)[1][:2], with_own_scale(XLA, x)[1][:2])
+    assert_same(run(by_run, backend, x), run(by_run, XLA, x))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_one_bad_element_shows(backend, bad):
+    x = matrix(0, *shape_for(backend))
+    x[131, 77] = bad
+    assert not np.isfinite(run(amax_of, backend, Plain(x)))
+    for function, *arguments in ((with_scale, np.float32(0.3)), (by_run,)):
+        actual = run(function, backend, Plain(x), *arguments)
+        assert_same(actual, run(function, XLA, Plain(x), *arguments))
+        assert actual.counts[2] == 1
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_the_second_cast_happens_only_if_needed(backend):
+    x = source("bfloat16", *(shape_for(backend) if on_card(backend) else (384, 250)))  # more tiles than blocks
+    first, second = np.float32(2**-4), np.float32(2)
+    assert_same(run(twice, backend, x, first, True, second), run(with_scale, XLA, x, second))
+    skipped, expected = run(twice, backend, x, first, False, second), run(with_scale, XLA, x, first)
+    assert_same(*((q.direct.data, q.transposed.data, q.amax, q.counts) for q in (skipped, expected)))
+
+
+@pytest.mark.parametrize("backend", ON_CARD)
+@pytest.mark.parametrize("kind", ["stash", "grad", "float32 grad"])
+def test_the_second_cast_of_a_fused_source(backend, kind):
+    x, first, second = source(kind, 4100, 2048), np.float32(2**-9), np.float32(0.37)
+    assert_nearly_same(run(twice, backend, x, first, True, second), run(with_scale, XLA, x, second))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_division_is_exact(backend):
+    """An amax that seven divides gives an exact scale, and so many ties."""
+    rows, columns = shape_for(backend)
+    normal = np.arange(0x3000, 0x5000, dtype=np.uint16).view("bfloat16")
+    x = np.resize(np.concatenate([normal, -normal]), (rows, columns))
+    for amax in (133, 134.4, 161, 255):
+        scale = np.float32(amax) / np.float32(448)
+        with np.errstate(over="ignore"):
+            expected = np.clip(x.astype(F32) / scale, -448, 448).astype(E4M3).view(np.uint8)
+        actual = run(with_scale, backend, Plain(x), scale)
+        np.testing.assert_array_equal(actual.direct.data.view(np.uint8), expected)
+        np.testing.assert_array_equal(actual.transposed.data.view(np.uint8), expected.T)
