@@ -152,7 +152,7 @@ def lay_out(sizes: Mapping[str, int], work: Work, x: Spec, w: Spec, y: Spec | No
         )
 
     result = matrix(work.m, work.n, y, axes_of(work.k))
-    summed = tuple(axis for axis in axes_of(work.k) if axis not in result.gathered_axes)
+    summed = tuple(axis for axis in axes_of(work.k) if axis not in flat(result.spec))
     return Layout(
         matrix(work.m, work.k, x, axes_of(work.n)), matrix(work.k, work.n, w, axes_of(work.m)), result, summed
     )
@@ -171,4 +171,5 @@ def side(sizes: Mapping[str, int], dims: Dims, given: Spec = (), allowed: Collec
         if count(axes) == 1 or not (remainder or piece * math.prod(shape[i + 1 :]) % block):
             shape[i], extra[i] = piece, axes
     spec = tuple(dim.axes + more for dim, more in zip(dims, extra, strict=True))
-    return Side(spec, tuple(extra), tuple(shape), tuple(gathered))
+    moving = tuple(axes if count(axes) > 1 else () for axes in extra)
+    return Side(spec, moving, tuple(shape), tuple(gathered))

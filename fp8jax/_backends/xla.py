@@ -76,10 +76,11 @@ def gemm(a: Scaled, b: Scaled, *, out_dtype: DTypeLike, promote: bool, tensor_co
             lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
     precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
     product = lax.dot_general(lhs, rhs, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32)
-    # The smaller scale goes first, alone: the product of the two can leave float32's range when the result does not.
+    # The product of the two scales can leave float32's range when the result does not, so the smaller goes first.
+    # The select stops XLA from multiplying them together, and unlike a barrier it fuses.
     b_scale = b_scale.T
     smaller, larger = jnp.minimum(a_scale, b_scale), jnp.maximum(a_scale, b_scale)
-    return (lax.optimization_barrier(product * smaller) * larger).astype(out_dtype)
+    return (jnp.where(product == 0, product, product * smaller) * larger).astype(out_dtype)
 
 
 @dataclasses.dataclass(frozen=True)

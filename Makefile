@@ -1,0 +1,40 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Mosaic GPU needs JAX 0.11, and that needs Python 3.12. Python 3.11 runs everything on the xla backend.
+PYENV_ROOT ?= $(HOME)/.pyenv
+CANDIDATES := $(foreach v,3.12 3.13 3.14,python$(v) $(wildcard $(PYENV_ROOT)/versions/$(v)*/bin/python)) python3 python3.11 python
+USABLE := import ensurepip, sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in $(CANDIDATES); do "$$p" -c '$(USABLE)' >/dev/null 2>&1 && echo "$$p" && break; done)
+
+# CUDA 13 needs driver 580.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
+	awk -F. 'NR == 1 && $$1 + 0 > 0 { print ($$1 >= 580 ? ",cuda13" : ",cuda12") }')
+EXTRAS ?= dev$(CUDA)
+READY := $(VENV)/installed-$(EXTRAS)
+# Test processes would fight over one GPU's memory.
+WORKERS ?= $(if $(CUDA),0,auto)
+
+.PHONY: demo install test lint gpu-report
+
+demo: $(READY)
+	$(BIN)/python train/train.py configs/tiny.yaml $(ARGS)
+
+install: $(READY)
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -m "not hub" -n $(WORKERS) --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu-report: $(READY)
+	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 or later with venv. Name one: make PYTHON=/path/to/python" >&2; exit 2; }
+	test -x $(BIN)/python || "$(PYTHON)" -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
+	touch $@
