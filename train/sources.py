@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from .config import architecture
+from .config import Config, architecture
 from .errors import UserError
 from .run_folder import RunFolder
 
@@ -20,6 +20,9 @@ class Source(Protocol):
     @property
     def settings(self) -> dict[str, Any]:
         """Dotted config keys: the `model.*` keys of the architecture, and `data.tokenizer`."""
+
+    def check(self, config: Config) -> None:
+        """Refuses a run that would compute something else than the source's model."""
 
     def reader(self, mesh: "Mesh") -> Reader: ...
 
@@ -38,6 +41,9 @@ class RunSource:
             return architecture(self.config) | {"data.tokenizer": str(self.folder.tokenizer)}
         return architecture(self.config)
 
+    def check(self, config: Config) -> None:
+        pass
+
     def reader(self, mesh: "Mesh") -> Reader:
         from fp8jax.checkpoint import CheckpointError, Checkpoints
 
@@ -55,4 +61,6 @@ def open_source(name: str) -> Source:
     folder = RunFolder(Path(name))
     if (record := folder.record()) is not None:
         return RunSource(folder, record)
-    raise UserError(f"{name} is not the folder of a run: it has no run.json. Give the out_dir of an earlier run.")
+    from .hf.source import HuggingFaceSource
+
+    return HuggingFaceSource(name)

@@ -1,0 +1,26 @@
+# Fine-tunes SmolLM2-135M in FP8. The architecture and the tokenizer come with it. Give your text as data.path=FILE.
+init_from: HuggingFaceTB/SmolLM2-135M
+steps: 100
+log_every: 5
+eval_every: 25
+
+model:
+  scan: true
+
+precision:
+  # A pretrained model has a few huge activations, which one scale for a whole tensor serves badly.
+  recipe: rowwise
+
+data:
+  batch_size: 8
+  seq_len: 512
+  val_batches: 4
+
+optim:
+  learning_rate: 1e-4
+  warmup_steps: 10
+  weight_decay: 0.0
+
+checkpoint:
+  every: 100
+  keep: 1

@@ -1,0 +1,151 @@
+"""A config.json as the trainer's `model.*` keys, and back. What the decoder would not compute exactly is refused."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ..config import Config, ModelConfig, check
+from ..errors import UserError
+
+# What transformers assumes for a key that config.json leaves out.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096},
+}
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+    "context": "max_position_embeddings",
+}
+_LLAMA3_ROPE = {
+    "factor": "factor",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "original_context": "original_max_position_embeddings",
+}
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1,),
+    "is_causal": (True,),
+}
+# In a context of one token no frequency completes a turn, so Llama 3's rule stretches them all: that is linear scaling.
+_LINEAR_CONTEXT = 1
+_MAX_LAYERS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    model: ModelConfig
+    limit: tuple[int, str] | None  # The length past which the original attends differently, and what makes it so.
+
+    def check_length(self, length: int, what: str) -> None:
+        if self.limit is not None and length > self.limit[0]:
+            raise UserError(
+                f"{what}, but the model has {self.limit[1]}, which fp8jax does not compute.\n"
+                f"Stay within {self.limit[0]} tokens, where it changes nothing."
+            )
+
+
+def _number(values: Mapping[str, Any], key: str, kind: type = int, default: Any = None) -> Any:
+    value = default if values.get(key) is None else values[key]
+    if value is None:
+        raise UserError(f"{key} is missing.")
+    if type(value) not in (int, float) or not 0 < value < 2**63 or (kind is int and value != int(value)):
+        raise UserError(f"{key} is {str(value)[:80]!r}, but must be a positive {'whole ' * (kind is int)}number.")
+    return kind(value)
+
+
+def _family(values: Mapping[str, Any]) -> str:
+    family, classes = values.get("model_type"), values.get("architectures")
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise UserError(f"the architecture {family!r} is not supported. model_type must be {', '.join(_FAMILIES)}.")
+    if classes and classes != [expected := f"{family.capitalize()}ForCausalLM"]:
+        raise UserError(f"the architecture {classes} is not supported, only {expected}.")
+    if isinstance(values.get("auto_map"), dict) and "AutoModelForCausalLM" in values["auto_map"]:
+        raise UserError("auto_map asks for the model's own code, which fp8jax never runs.")
+    return family
+
+
+def _sliding_window(family: str, values: Mapping[str, Any], layers: int) -> int | None:
+    slides = family == "mistral"
+    if family == "qwen2" and values.get("use_sliding_window"):
+        kinds, first = values.get("layer_types"), values.get("max_window_layers", 28)
+        slides = "sliding_attention" in str(kinds) if kinds else not isinstance(first, int) or first < layers
+    return _number(values, "sliding_window") if slides and values["sliding_window"] is not None else None
+
+
+def _read(stated: Mapping[str, Any]) -> Architecture:
+    family = _family(stated)
+    values = _FAMILIES[family] | dict(stated)
+    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise UserError("rope_scaling must be a JSON object, or null.")
+    for key, allowed in _ONLY.items():
+        unread = family != "llama" and key.endswith("_bias")
+        if (value := rope.get(key, values.get(key))) not in (None, *allowed) and not unread:
+            raise UserError(f"{key}={value!r} is not supported, only {allowed[0]!r}.")
+
+    model = ModelConfig(**{ours: _number(values, theirs) for ours, theirs in _SIZES.items()})
+    if model.layers > _MAX_LAYERS:
+        raise UserError(f"num_hidden_layers is {model.layers}, past the limit of {_MAX_LAYERS}.")
+    model.kv_heads = _number(values, "num_key_value_heads", default=model.heads)
+    model.head_dim = _number(values, "head_dim", default=model.width // model.heads)
+    model.norm_epsilon = _number(values, "rms_norm_eps", float, 1e-6)
+    model.rope_theta = _number(values | rope, "rope_theta", float, 10_000)
+    model.qkv_bias, model.tie_embeddings = family == "qwen2", bool(values.get("tie_word_embeddings"))
+
+    limits, context = [], _number(values, "max_position_embeddings")
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind == "llama3":
+        for ours, theirs in _LLAMA3_ROPE.items():
+            setattr(model.rope_scaling, ours, _number(rope, theirs, type(getattr(model.rope_scaling, ours))))
+    elif kind == "linear":
+        model.rope_scaling.factor, model.rope_scaling.original_context = _number(rope, "factor", float), _LINEAR_CONTEXT
+    elif kind == "dynamic":
+        limits.append((context, f"dynamic RoPE scaling past {context} tokens"))
+    elif kind != "default":
+        raise UserError(f"rope_scaling of type {kind!r} is not supported, only llama3, linear and dynamic.")
+    if (window := _sliding_window(family, values, model.layers)) is not None:
+        limits.append((window, f"a sliding window of {window} tokens (sliding_window)"))
+        model.context = min(context, window)
+    trial = Config(model=model)
+    trial.data.seq_len = 1
+    check(trial)
+    return Architecture(model, min(limits, default=None))
+
+
+def read_architecture(values: Mapping[str, Any], where: str) -> Architecture:
+    try:
+        return _read(values)
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
+
+
+def describe(model: ModelConfig, context: int) -> dict[str, Any]:
+    """The config.json of `model`, with the spelling of RoPE that both transformers 4 and 5 read."""
+    family, stretch = "qwen2" if model.qkv_bias else "llama", model.rope_scaling
+    scaling: dict[str, Any] | None = None
+    if stretch.factor != 1:
+        scaling = {"rope_type": "llama3"} | {theirs: getattr(stretch, ours) for ours, theirs in _LLAMA3_ROPE.items()}
+        if stretch.original_context == _LINEAR_CONTEXT and stretch.low_freq_factor >= 1:
+            scaling = {"rope_type": "linear", "factor": stretch.factor}
+    return {
+        "architectures": [f"{family.capitalize()}ForCausalLM"],
+        "model_type": family,
+        **{theirs: getattr(model, ours) for ours, theirs in _SIZES.items()},
+        "max_position_embeddings": context,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_width,
+        "hidden_act": "silu",
+        "rms_norm_eps": model.norm_epsilon,
+        "rope_theta": model.rope_theta,
+        "rope_scaling": scaling,
+        "tie_word_embeddings": model.tie_embeddings,
+    }

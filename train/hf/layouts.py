@@ -1,0 +1,127 @@
+"""The two layouts of FP8 weights on disk, and their `quantization_config`.
+
+Both store `<module>.weight` as E4M3 [out, in], and dequantize by multiplying with a grid of scales.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..config import ModelConfig
+from ..errors import UserError
+from .names import module_shapes
+
+WHOLE = -1
+PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
+RECIPES = ("current", "rowwise", "block")
+BLOCK_SIZES = (128, 64, 32, 16)
+
+_E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
+_RECIPE_OF_INPUTS = {"tensor": "current", "token": "rowwise", "group": "block"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    method: str  # "fp8" or "compressed-tensors"
+    block: tuple[int, int]  # the [out, in] elements of a weight that share a scale
+    recipe: str  # how activations are scaled; "bf16" if they stay wide
+    static: bool = False
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.block not in (PER_TENSOR, PER_ROW)
+
+    @property
+    def scale_name(self) -> str:
+        return "weight_scale_inv" if self.method == "fp8" and self.is_blocked else "weight_scale"
+
+    def grid(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(1 if size == WHOLE else -(-length // size) for length, size in zip(shape, self.block, strict=True))
+
+    def describe(self, skipped: Sequence[str]) -> dict[str, Any]:
+        """The `quantization_config`. `skipped` are the modules that stay in BF16."""
+        if self.method == "fp8":
+            return {
+                "quant_method": "fp8",
+                "fmt": "e4m3",
+                "activation_scheme": "dynamic",
+                "weight_block_size": list(self.block),
+                "ignored_layers": list(skipped),  # vLLM's name
+                "modules_to_not_convert": list(skipped),  # transformers' name
+            }
+        by_row = self.block == PER_ROW
+        group = {
+            "targets": ["Linear"],
+            "weights": _E4M3 | {"strategy": "channel" if by_row else "tensor", "dynamic": False},
+            "input_activations": _E4M3
+            | {"strategy": "token" if by_row and not self.static else "tensor", "dynamic": not self.static},
+        }
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": group},
+            "ignore": list(skipped),
+        }
+
+
+def common_divisor(model: ModelConfig) -> int:
+    return math.gcd(*(size for shapes in module_shapes(model).values() for shape in shapes for size in shape))
+
+
+def layout_for(recipe: str, model: ModelConfig, static: bool = False, block_size: int | None = None) -> Layout:
+    """Blocks are the largest that tile every weight, because transformers and vLLM cannot read a short block."""
+    if recipe != "block":
+        return Layout("compressed-tensors", PER_ROW if recipe == "rowwise" else PER_TENSOR, recipe, static)
+    size = block_size or next((size for size in BLOCK_SIZES if common_divisor(model) % size == 0), None)
+    if size is None:
+        raise UserError(
+            f"No block of {BLOCK_SIZES[-1]} or more tiles this model's weights, and transformers and vLLM cannot read "
+            "a short one.\nUse --recipe rowwise, or --block-size 128 to write short blocks all the same."
+        )
+    return Layout("fp8", (size, size), recipe)
+
+
+def _block(sizes: Any) -> tuple[int, int]:
+    if not isinstance(sizes, list) or len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"a block of {sizes!r}")
+    return sizes[0], sizes[1]
+
+
+def _read_compressed(values: Mapping[str, Any]) -> Layout:
+    if values["format"] not in ("float-quantized", "naive-quantized"):
+        raise ValueError(f"the format {values['format']!r}")
+    if values.get("transform_config") or (values.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise ValueError("transforms or sparsity")
+    if len(values["config_groups"]) != 1:
+        raise ValueError("several config_groups")
+    (group,) = values["config_groups"].values()
+    weights, inputs = group["weights"], group.get("input_activations")
+    for scheme in filter(None, (weights, inputs)):
+        if any(scheme.get(key, True) != value for key, value in _E4M3.items()):
+            raise ValueError(f"{scheme.get('num_bits')}-bit {scheme.get('type')} values, or zero points")
+    if weights["strategy"] not in ("tensor", "channel", "block"):
+        raise ValueError(f"the strategy {weights['strategy']!r}")
+    block = {"tensor": PER_TENSOR, "channel": PER_ROW}.get(weights["strategy"]) or _block(weights["block_structure"])
+    recipe = _RECIPE_OF_INPUTS[inputs["strategy"]] if inputs else "bf16"
+    return Layout("compressed-tensors", block, recipe, static=bool(inputs) and not inputs.get("dynamic"))
+
+
+def read_layout(values: Any, where: str) -> Layout | None:
+    """None for a model with no `quantization_config`."""
+    if not values:
+        return None
+    try:
+        if values["quant_method"] == "compressed-tensors":
+            return _read_compressed(values)
+        if values["quant_method"] != "fp8" or values.get("fmt", "e4m3") != "e4m3":
+            raise ValueError(f"the method {values['quant_method']!r} {values.get('fmt', '')}".strip())
+        static, sizes = values.get("activation_scheme") == "static", values.get("weight_block_size")
+        return Layout("fp8", _block(sizes), "block", static) if sizes else Layout("fp8", PER_TENSOR, "current", static)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        found = error if isinstance(error, ValueError) else f"a missing or unknown entry ({error})"
+        raise UserError(
+            f"{where}: quantization_config has {found}, which is not supported.\n"
+            "fp8jax reads E4M3 weights in the fp8 and compressed-tensors layouts. Use the model's 16-bit original."
+        ) from error
