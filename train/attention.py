@@ -1,6 +1,7 @@
 """Rotary positions and causal grouped-query attention, on the output of the one Q, K, V projection."""
 
 import functools
+import importlib.metadata
 from typing import Any, Literal
 
 import jax
@@ -10,6 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from .config import ModelConfig
 from .mesh import HEADS
+
+MAX_SCORES = 2**26  # that XLA's attention holds at once
 
 
 def rope_frequencies(config: ModelConfig) -> np.ndarray:
@@ -48,7 +51,32 @@ def implementation(config: ModelConfig) -> Literal["cudnn", "xla"]:
     device = jax.sharding.get_abstract_mesh().abstract_device
     on_nvidia = device is not None and "NVIDIA" in device.device_kind
     supported = config.dtype == "bf16" and config.head_width % 8 == 0 and config.head_width <= 128
-    return "cudnn" if on_nvidia and supported else "xla"
+    return "cudnn" if on_nvidia and supported and _cudnn_compiles() else "xla"
+
+
+def _cudnn_compiles() -> bool:
+    """From JAX 0.12 on, cuDNN compiles only beside a real card."""
+    installed = any(any(importlib.metadata.distributions(name=f"nvidia-cudnn-cu{major}")) for major in (12, 13))
+    return jax.default_backend() == "gpu" or (installed and jax.__version_info__ < (0, 12))
+
+
+def _attention_in_pieces(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    """XLA's causal attention. A long sequence goes a few queries at a time, and its scores are not kept."""
+    batch, length, heads, _ = queries.shape
+    if batch * heads * length * length <= MAX_SCORES:
+        return jax.nn.dot_product_attention(queries, keys, values, is_causal=True)
+    size = max(
+        n for n in range(1, length + 1) if length % n == 0 and (n == 1 or batch * heads * length * n <= MAX_SCORES)
+    )
+
+    @jax.checkpoint
+    def piece(start: jax.Array) -> jax.Array:
+        visible = (start + jnp.arange(size))[:, None] >= jnp.arange(length)[None, :]
+        return jax.nn.dot_product_attention(
+            jax.lax.dynamic_slice_in_dim(queries, start, size, 1), keys, values, mask=visible
+        )
+
+    return jax.lax.map(piece, jnp.arange(0, length, size)).swapaxes(0, 1).reshape(queries.shape)
 
 
 def is_fused_attention(primitive: Any, *_: Any, **__: Any) -> bool:
@@ -58,7 +86,8 @@ def is_fused_attention(primitive: Any, *_: Any, **__: Any) -> bool:
 
 def causal_attention(qkv: jax.Array, config: ModelConfig) -> jax.Array:
     """[batch, seq, Q, K and V columns] -> [batch, seq, heads × head width]."""
-    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=implementation(config))
+    cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    attend: Any = cudnn if implementation(config) == "cudnn" else _attention_in_pieces
 
     @jax.shard_map(in_specs=HEADS, out_specs=HEADS, check_vma=False)
     def on_shard(qkv: jax.Array) -> jax.Array:
