@@ -84,7 +84,8 @@ def _gather(x: Array, matrix: Matrix, block: tuple[int, int]) -> Array:
             if side.extra[dim] and size != WHOLE:
                 before, after = x.shape[:axis], x.shape[axis + 1 :]
                 runs = x.reshape(*before, math.prod(side.shape[:dim]), -1, *after)
-                x = lax.all_gather(runs, side.extra[dim], axis=axis + 1, tiled=True).reshape(*before, -1, *after)
+                # Gathered in front and then moved, runs are copied whole. XLA would transpose byte by byte instead.
+                x = jnp.moveaxis(lax.all_gather(runs, side.extra[dim]), 0, axis + 1).reshape(*before, -1, *after)
     return x
 
 

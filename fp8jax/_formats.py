@@ -50,9 +50,13 @@ def scale_for(amax: Array, dtype: DTypeLike, pow2: bool) -> Array:
         top = int(jnp.finfo(dtype).max.astype("float32").view("int32")) - (127 << MANTISSA_BITS)
         scale = from_bits(jnp.maximum((bits(amax) - top + _MANTISSA_MASK) & ~_MANTISSA_MASK, 1 << MANTISSA_BITS))
     else:
-        # Hidden from XLA, which would multiply by a rounded reciprocal of a constant.
-        scale = jnp.maximum(amax / lax.optimization_barrier(jnp.float32(largest(dtype))), MIN_SCALE)
+        scale = jnp.maximum(divided(amax, largest(dtype)), MIN_SCALE)
     return jnp.where(jnp.isfinite(amax), scale, jnp.nan)
+
+
+def divided(x: Array, divisor: ArrayLike) -> Array:
+    """A true division. XLA would multiply by the rounded reciprocal of a constant or broadcast divisor."""
+    return x / jnp.where(jnp.isnan(x), x, divisor)
 
 
 def saturating_cast(scaled: Array, dtype: DTypeLike) -> Array:

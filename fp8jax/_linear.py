@@ -105,10 +105,9 @@ class Product:
         if x is not None:
             x = _gathered_anew(x, layout.x, dy)
             if dyq and isinstance(x, Kept):
-                dw = self._fp8_gemm("wgrad", x.restore(), layout.x.T, dyq.transposed, layout.y.T, self.w_dtype)
+                dw = self._fp8_wgrad(x.restore(), dyq.transposed)
             else:
-                dw = self._wide_gemm(x, layout.x, dy.source.value(), layout.y, (0, 0), self.w_dtype)
-            dw = scatter(dw, layout.w)
+                dw = scatter(self._wide_gemm(x, layout.x, dy.source.value(), layout.y, (0, 0), self.w_dtype), layout.w)
         return dx, dw, None if scales is None else self._tally((*seen, _seen(dyq)), scales)
 
     def with_x(self, saved: Saved, x: Input) -> Saved:
@@ -134,6 +133,13 @@ class Product:
         promote = gemm not in self.recipe.fast_accumulation or self.precision == lax.Precision.HIGHEST
         with jax.named_scope(gemm):
             return self.backend.gemm(gather(a, a_stored), gather(b, b_stored), out_dtype=dtype, promote=promote)
+
+    def _fp8_wgrad(self, x_t: Scaled, dy_t: Scaled | None) -> Array:
+        x, w, y = self.layout.x, self.layout.w, self.layout.y
+        if any(w.cols.extra) and not any(w.rows.extra):
+            # A reduce-scatter splits rows. Making dwᵀ leaves only a shard to transpose, not the whole gradient.
+            return scatter(self._fp8_gemm("wgrad", dy_t, y.T, x_t, x.T, self.w_dtype), w.T).T
+        return scatter(self._fp8_gemm("wgrad", x_t, x.T, dy_t, y.T, self.w_dtype), w)
 
     def _wide_gemm(
         self, a: Any, a_stored: Matrix, b: Any, b_stored: Matrix, contracting: tuple[int, int], dtype: DTypeLike

@@ -80,7 +80,7 @@ def quantize(
     else:
         scale = _checked_scale(scale, scale_shape(x.shape, sizes))
         wide = jnp.where(jnp.isinf(wide), jnp.nan, wide)
-    data = formats.saturating_cast(wide / spread(scale, sizes, x.shape), dtype)
+    data = formats.saturating_cast(formats.divided(wide, spread(scale, sizes, x.shape)), dtype)
     return QArray(data, scale, block, x.dtype)
 
 
@@ -119,5 +119,4 @@ def _checked_scale(given: ArrayLike, shape: tuple[int, ...]) -> Array:
     if scale.size != 1 and scale.shape != shape:
         raise ValueError(f"scale has shape {scale.shape}. Give one number, or one for each block: shape {shape}.")
     scale = jnp.broadcast_to(scale.reshape(()), shape) if scale.size == 1 else scale
-    # Hidden from XLA, which would multiply by a rounded reciprocal of a constant.
-    return lax.optimization_barrier(lax.stop_gradient(jnp.where(scale > 0, scale, jnp.nan)))
+    return lax.stop_gradient(jnp.where(scale > 0, scale, jnp.nan))

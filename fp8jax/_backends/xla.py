@@ -111,7 +111,8 @@ def _widen(x: Scaled) -> tuple[Array, Array]:
 
 
 def _cast(x: Array, dtype: DTypeLike, scale: Array, block: Block) -> Scaled:
-    return Scaled(formats.saturating_cast(x.astype(jnp.float32) / spread(scale, block, x.shape), dtype), scale, block)
+    scaled = formats.divided(x.astype(jnp.float32), spread(scale, block, x.shape))
+    return Scaled(formats.saturating_cast(scaled, dtype), scale, block)
 
 
 def _quantize_symmetric(

@@ -56,6 +56,11 @@ def test_rounding_survives_jit():
     assert round_trip(jnp.array([1.06, 1.07, 0.3]), scale=1.0).tolist() == [1, 1.125, 0.3125]
 
 
+def test_a_tie_is_decided_by_a_true_division():
+    assert quantize(jnp.full(64, 0.00439453125), scale=0.3).data[0] == 0.013671875
+    assert jax.jit(lambda x: quantize(x, scale=0.3).data)(jnp.full(64, 0.00439453125))[0] == 0.013671875
+
+
 def test_a_power_of_two_scale_is_the_smallest_that_fits():
     amaxes = np.array([448, np.nextafter(np.float32(448), np.inf), 447, 224, 3e38], np.float32)
     assert quantize(amaxes, block=(1,), pow2=True).scale.tolist() == [1, 2, 1, 0.5, 2.0**120]
