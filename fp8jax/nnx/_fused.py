@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Initializer
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 
 from .._collectives import mesh_of
 from .._fused import Options, fp8_norm_matmul, fp8_swiglu
+from .._layers.geometry import Geometry
 from .._operands import dtype_of
 from .._planning import Weighted, out_spec, weighted
 from .._qarray import wide_array
@@ -23,8 +25,11 @@ class Kernel(Projection):
     """One of the two weights of `SwiGLU`, with its own recipe and state."""
 
     def __init__(self, kernel: Array, recipe: Recipe | str | None, backend: str, health: bool) -> None:
-        self.kernel = nnx.Param(kernel)
+        self.kernel, self.kernel_shape = nnx.Param(kernel), kernel.shape
         self._use_fp8(recipe, backend, health)
+
+    def _geometry(self) -> Geometry:
+        return Geometry(self.kernel_shape)
 
 
 class RMSNormLinear(Projection):
@@ -57,8 +62,11 @@ class RMSNormLinear(Projection):
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         x, right = _enter(inputs, self, self.dtype)
-        out = out_spec(out_sharding, mesh_of(x, right), x.ndim)
-        y = fp8_norm_matmul(x, self.scale[...], right, self.epsilon, out)
+        if self._site().reads_input:
+            y = _project(_normalized(x, self.scale[...], self.epsilon), self, out_sharding)
+        else:
+            out = out_spec(out_sharding, mesh_of(x, right), x.ndim)
+            y = fp8_norm_matmul(x, self.scale[...], right, self.epsilon, out)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype).reshape((1,) * (y.ndim - 1) + (-1,))
 
 
@@ -74,6 +82,8 @@ class SwiGLU(nnx.Module):
             the layer's memory, and adds a little noise to the gradients.
         smooth: Smooth-SwiGLU (arXiv 2409.12517). Each hidden channel is scaled before its cast, and its row of
             `down` by the inverse, so that a few huge channels do not flush the rest to zero.
+        kernel_init: Makes the gate, and then the up, each [features, hidden].
+        down_init: Makes `down.kernel`; by default `kernel_init` does.
     """
 
     def __init__(
@@ -88,6 +98,7 @@ class SwiGLU(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
+        down_init: Initializer | None = None,
         recipe: Recipe | str | None = None,
         backend: str = "auto",
         health: bool = False,
@@ -98,12 +109,16 @@ class SwiGLU(nnx.Module):
         self.scale = nnx.Param(jnp.ones(features, param_dtype)) if norm else nnx.data(None)
         gate, up = (kernel_init(rngs.params(), (features, hidden), param_dtype) for _ in range(2))
         self.gate_up = Kernel(jnp.stack([gate, up], axis=1), recipe, backend, health)
-        self.down = Kernel(kernel_init(rngs.params(), (hidden, features), param_dtype), recipe, backend, health)
+        down = (down_init or kernel_init)(rngs.params(), (hidden, features), param_dtype)
+        self.down = Kernel(down, recipe, backend, health)
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         x, gate_up = _enter(inputs, self.gate_up, self.dtype)
         down = weighted(x, self.down._weight(), precision=None, **self.down._fp8_options())
         gain = None if self.scale is None else self.scale[...]
+        if self.gate_up._site().reads_input or self.down._site().reads_input:
+            both = _project(_normalized(x, gain, self.epsilon), self.gate_up, None).astype(jnp.float32)
+            return _project((jax.nn.silu(both[..., 0, :]) * both[..., 1, :]).astype(x.dtype), self.down, out_sharding)
         out = out_spec(out_sharding, mesh_of(x, gate_up), x.ndim)
         return fp8_swiglu(x, gain, gate_up, down, Options(self.epsilon, self.fp8_residuals, self.smooth), out)
 
@@ -114,3 +129,16 @@ def _enter(inputs: Array, layer: Projection, dtype: DTypeLike | None) -> tuple[A
         raise ValueError(f"The layer takes inputs of shape [..., {weight.shape[0]}], not {list(x.shape)}.")
     x = x.astype(dtype or jnp.promote_types(x.dtype, dtype_of(weight)))
     return x, weighted(x, weight, precision=None, **layer._fp8_options())
+
+
+def _normalized(x: Array, gain: Array | None, epsilon: float) -> Array:
+    """The norm on its own, for a projection that has a static input scale or is being calibrated."""
+    if gain is None:
+        return x
+    wide = x.astype(jnp.float32)
+    inv_rms = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon)
+    return (wide * jnp.expand_dims(gain, range(x.ndim - 1)) * inv_rms).astype(x.dtype)
+
+
+def _project(x: Array, layer: Projection, out_sharding: Any) -> Array:
+    return layer._site().dot_general(x, layer._weight(), (((x.ndim - 1,), (0,)), ((), ())), out_sharding=out_sharding)

@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from .. import _tally as tally
 from .._backends.select import checked_name
+from .._blocks import scale_shape
+from .._layers.geometry import Geometry
+from .._layers.site import Site
 from .._operands import Prepared
 from .._prepare import prepare as prepare_weight
+from .._qarray import QArray, full_block
 from .._recipes import Recipe, as_recipe, history_len
-from .._state import ScaleState, init_state
+from .._state import ScaleState, adapt_state, init_state
 
 Model = TypeVar("Model")
 
@@ -25,6 +31,14 @@ class Scales(nnx.Variable[Array]):
         return tally.amax_history(self[...])
 
 
+class Frozen(nnx.Variable[Array]):
+    """The FP8 data or a scale of a frozen layer. It is not a `Param`."""
+
+
+class Probed(nnx.Variable[Any]):
+    """The probe of a layer in a model that `freeze` calibrates."""
+
+
 class KernelCopies(nnx.Variable[Any]):
     """The FP8 copies of a kernel, in a module that `prepare` returned."""
 
@@ -36,13 +50,10 @@ class Projection(nnx.Module):
     """The base of the layers that multiply by a `kernel` in FP8. `recipe` and `backend` may be set at any time."""
 
     kernel: Any
+    kernel_copies: KernelCopies
+    probe: Probed
     recipe: Recipe
     backend: str
-
-    def _use_fp8(self, recipe: Recipe | str | None, backend: str, health: bool) -> None:
-        self.recipe, self.backend = as_recipe(recipe), checked_name(backend)
-        if health or history_len(self.recipe):
-            self.fp8_scales = Scales(init_state(self.recipe).fp8_scales)
 
     @property
     def scale_state(self) -> ScaleState | None:
@@ -50,7 +61,74 @@ class Projection(nnx.Module):
         scales = getattr(self, "fp8_scales", None)
         return None if scales is None else ScaleState(scales[...], as_recipe(self.recipe))
 
+    @property
+    def frozen_kernel(self) -> QArray | None:
+        """The kernel of a frozen layer, which has the variables `kernel_data` and `kernel_scale` in its place."""
+        if not hasattr(self, "kernel_data"):
+            return None
+        return QArray(self.kernel_data.get_value(), self.kernel_scale.get_value(), *self._frozen_as)
+
+    def freeze_kernel(self, kernel: QArray, input_scale: Array | float | None = None) -> None:
+        """Replaces the kernel with one that is in FP8 already, such as one read from a file.
+
+        Args:
+            kernel: Of the shape of the present kernel. In a stack of layers, each has scales of its own.
+            input_scale: Casts the input with this scale (one for each layer of a stack), and not by its amax.
+        """
+        old, rank = self._stored_kernel(), len(self._geometry().shape)
+        stack = self._stack_shape()
+        if not isinstance(kernel, QArray) or kernel.shape != old.shape:
+            found = f"one of shape {kernel.shape}" if isinstance(kernel, QArray) else f"a {type(kernel).__name__}"
+            raise ValueError(f"The kernel must be a QArray of shape {old.shape}, not {found}.")
+        block = full_block(kernel.block, kernel.ndim)[-rank:]
+        if kernel.scale.shape != (expected := stack + scale_shape(old.shape[-rank:], block)):
+            raise ValueError(f"With blocks of {block}, the scale has shape {expected}, not {kernel.scale.shape}.")
+        scale = None if input_scale is None else jnp.asarray(input_scale, jnp.float32).reshape(stack)
+        self._drop("kernel", "kernel_copies", "input_scale")
+        self.kernel_data, self.kernel_scale = with_metadata(Frozen(kernel.data), old), Frozen(kernel.scale)
+        self._frozen_as = (block, jnp.dtype(kernel.orig_dtype))
+        if scale is not None:
+            self.input_scale = Frozen(scale)
+
+    def _thaw(self) -> None:
+        if (frozen := self.frozen_kernel) is not None:
+            self.kernel = with_metadata(nnx.Param(frozen.dequantize(frozen.orig_dtype)), self.kernel_data)
+            self._drop("kernel_data", "kernel_scale", "input_scale", "_frozen_as")
+
+    def _use_fp8(self, recipe: Recipe | str | None, backend: str, health: bool) -> None:
+        self.recipe, self.backend = as_recipe(recipe), checked_name(backend)
+        if not (health or history_len(self.recipe)):
+            self._drop("fp8_scales")
+        elif not hasattr(self, "fp8_scales") or isinstance(self.fp8_scales.get_value(), jax.ShapeDtypeStruct):
+            self.fp8_scales: Scales = Scales(_fresh_scales(self.recipe, self._stored_kernel(), self._stack_shape()))
+        else:
+            self.fp8_scales.set_value(adapt_state(self.fp8_scales[...], self.recipe))
+
+    def _drop(self, *names: str) -> None:
+        for name in names:
+            if name in vars(self):
+                delattr(self, name)
+
+    def _stored_kernel(self) -> Any:
+        return self.kernel_data if hasattr(self, "kernel_data") else self.kernel
+
+    def _geometry(self) -> Geometry:
+        return Geometry((self.in_features, self.out_features))  # type: ignore[attr-defined]
+
+    def _stack_shape(self) -> tuple[int, ...]:
+        """The leading axes that `nnx.vmap` or `nnx.scan` gave the kernel."""
+        shape = self._stored_kernel().shape
+        axes = self._geometry().stack_axes(shape)
+        if axes != tuple(range(len(axes))):
+            raise ValueError(
+                f"A kernel of shape {shape} is stacked along axes {axes}, but scale state and frozen kernels need the "
+                "first. Stack with out_axes=0, or use a recipe without state."
+            )
+        return shape[: len(axes)]
+
     def _weight(self) -> Any:
+        if (frozen := self.frozen_kernel) is not None:
+            return frozen
         kernel, held = self.kernel[...], getattr(self, "kernel_copies", None)
         if held is None:
             return kernel
@@ -60,9 +138,35 @@ class Projection(nnx.Module):
     def _fp8_options(self) -> dict[str, Any]:
         return {"recipe": self.recipe, "state": self.scale_state, "backend": self.backend}
 
-    def _contracts_first_axis(self) -> bool:
-        """Whether the layer multiplies `_weight()` as it is, along its first axis."""
-        return True
+    def _site(self) -> Site:
+        held = (getattr(self, name).get_value() if hasattr(self, name) else None for name in ("input_scale", "probe"))
+        return Site(as_recipe(self.recipe), self.backend, self.scale_state, self._geometry(), *held)
+
+    def _can_prepare(self) -> bool:
+        return hasattr(self, "kernel") and self._geometry().contracting == (0,)
+
+
+def with_metadata(variable: Any, source: Any) -> Any:
+    """Sharding annotations are copied after the variable is made, because making it with them needs a mesh."""
+    variable.set_metadata(**source.get_metadata())
+    return variable
+
+
+def _fresh_scales(recipe: Recipe, kernel: Any, stack: tuple[int, ...]) -> Any:
+    """State for each layer of a stack, placed as the kernel is."""
+    fresh, value = init_state(recipe).fp8_scales, kernel.get_value()
+    traced = isinstance(value, jax.core.Tracer)
+    sharding = getattr(jax.typeof(value) if traced else value, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = None if sharding.mesh.empty else sharding.update(spec=jax.P(*tuple(sharding.spec)[: len(stack)]))
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(stack + fresh.shape, fresh.dtype, sharding=sharding)
+    fresh = jnp.broadcast_to(fresh, stack + fresh.shape)
+    if not isinstance(sharding, jax.NamedSharding):
+        return fresh
+    if traced:
+        return jax.sharding.reshard(fresh, sharding) if any(sharding.spec) else fresh
+    return jax.device_put(fresh, sharding)
 
 
 def projections(module: Any) -> Iterator[Projection]:
@@ -77,7 +181,7 @@ def prepare(module: Model) -> Model:
     """
     prepared = nnx.clone(module)
     for layer in projections(prepared):
-        if layer._contracts_first_axis() and as_recipe(layer.recipe).uses_fp8:
+        if layer._can_prepare() and as_recipe(layer.recipe).uses_fp8:
             weight = prepare_weight(layer.kernel[...], layer.recipe, backend=layer.backend)
             layer.kernel_copies = KernelCopies(Prepared(None, weight.copies, weight.recipe, weight.spec))  # type: ignore[arg-type]
     return prepared

@@ -1,0 +1,176 @@
+"""Turning kernels into FP8 for good: their scales, the calibration of input scales, and each layer's error."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import _formats as formats
+from .._qarray import QArray, quantize
+from .._recipes import CurrentScaling, Recipe
+from .geometry import Geometry
+from .report import Layer
+
+
+class _Readings:
+    """What the probes of one pass send to the host. A callback gets out of any `jit`, `scan` or `vmap`."""
+
+    def __init__(self) -> None:
+        self.rows: list[tuple[int, np.ndarray]] = []
+
+    def add(self, slot: Any, values: Any) -> np.float32:
+        self.rows.append((int(slot), np.asarray(values, np.float64)))
+        return np.float32(0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """Travels with a layer's variables, and so is sliced with them if the layer is one of a stack."""
+
+    slot: Array
+    readings: _Readings = dataclasses.field(metadata={"static": True})
+
+    def record(self, x: Array, y: Array, exact: Array) -> Array:
+        """Returns `exact`, made to depend on the callback: Linen's `nn.scan` refuses one with a declared effect."""
+        wide = exact.astype(jnp.float32)
+        values = jnp.stack([formats.amax(x), jnp.sum((y.astype(jnp.float32) - wide) ** 2), jnp.sum(wide**2)])
+        arguments = jax.lax.stop_gradient((self.slot.reshape(()), values))
+        scalar = jax.ShapeDtypeStruct((), jnp.float32)
+        zero = jax.pure_callback(self.readings.add, scalar, *arguments, vmap_method="sequential")
+        return exact + zero.astype(exact.dtype)
+
+
+class Candidate(NamedTuple):
+    kernel: Array
+    geometry: Geometry
+    recipe: Recipe
+
+    @property
+    def stack_axes(self) -> tuple[int, ...]:
+        return self.geometry.stack_axes(self.kernel.shape)
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The shape of one number for each layer, which transforms slice as they do the kernel."""
+        return tuple(size if axis in self.stack_axes else 1 for axis, size in enumerate(self.kernel.shape))
+
+
+class Outcome(NamedTuple):
+    kernel: QArray | None  # None for one of the worst, which stays wide
+    input_scale: Array | None
+    error: float | None
+    why: str
+
+    def applied_to(self, row: Layer) -> Layer:
+        row = dataclasses.replace(row, why=self.why, error=self.error)
+        return row if self.kernel is not None else dataclasses.replace(row, recipe=None, too_narrow=False)
+
+
+Run = Callable[[Mapping[str, Probe], Mapping[str, Array]], Any]
+
+
+def check_options(calibrate: Any, static: bool, keep_worst: int) -> None:
+    if calibrate is not None and not callable(calibrate):
+        raise TypeError(f"calibrate must be a function that runs the model, not a {type(calibrate).__name__}.")
+    if static and calibrate is None:
+        raise ValueError("Static input scales come from forward passes. Pass calibrate=, a function that runs them.")
+    if not isinstance(keep_worst, numbers.Integral) or keep_worst < 0:
+        raise ValueError(f"keep_worst is a number of layers, 0 or more, not {keep_worst!r}.")
+
+
+def decide(candidates: Mapping[str, Candidate], run: Run | None, static: bool, keep_worst: int) -> dict[str, Outcome]:
+    """What becomes of each kernel. `run(probes, input_scales)` makes the user's forward passes."""
+    if candidates and keep_worst >= len(candidates):
+        raise ValueError(f"keep_worst={keep_worst} would leave none of the {len(candidates)} layers in FP8.")
+    frozen = {path: _frozen(candidate) for path, candidate in candidates.items()}
+    errors = {path: _concrete(error) for path, (_, error) in frozen.items()}
+    if faulty := [path for path, error in errors.items() if error is not None and not math.isfinite(error)]:
+        raise ValueError(f"The kernel of {', '.join(faulty)} holds a NaN or inf.")
+    input_scales: dict[str, Array] = {}
+    measured: dict[str, float] = {}
+    if run is not None and candidates:
+        amaxes, measured = _measure(candidates, run, {})
+        if static:
+            input_scales = {
+                path: formats.scale_for(jnp.asarray(amax), candidates[path].recipe.forward_dtype, pow2=False)
+                for path, amax in amaxes.items()
+                if amax.all()
+            }
+            _, measured = _measure(candidates, run, input_scales)
+    errors |= measured
+    if keep_worst and None in errors.values():
+        raise ValueError("keep_worst needs the kernels' values. For an abstract model, pass those layers as exclude=.")
+    worst = sorted(errors, key=lambda path: -(errors[path] or 0))[:keep_worst]
+
+    def outcome(path: str) -> Outcome:
+        if path in worst:
+            return Outcome(None, None, errors[path], f"kept wide, as one of the worst {keep_worst}")
+        why = "frozen, with a static input scale" if path in input_scales else "frozen"
+        if run is not None and path not in measured:
+            why += "; calibrate never called it, so the error is its kernel's"
+        if static and path not in input_scales:
+            why += "; its input scale stays dynamic, as calibrate gave it no values"
+        return Outcome(frozen[path][0], input_scales.get(path), errors[path], why)
+
+    return {path: outcome(path) for path in candidates}
+
+
+def quantized_kernel(kernel: Array, recipe: Recipe, block: tuple[int, ...]) -> QArray:
+    return quantize(kernel, recipe.forward_dtype, block=block, pow2=not isinstance(recipe, CurrentScaling))
+
+
+def _frozen(candidate: Candidate) -> tuple[QArray, Any]:
+    block = list(candidate.geometry.block(candidate.recipe))
+    for axis in candidate.stack_axes:
+        block.insert(axis, 1)
+    arguments = (candidate.kernel, candidate.recipe, tuple(block), candidate.stack_axes)
+    if isinstance(candidate.kernel, jax.ShapeDtypeStruct):
+        return _with_error.eval_shape(*arguments)
+    return _with_error(*arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _with_error(kernel: Array, recipe: Recipe, block: tuple[int, ...], stack_axes: tuple[int, ...]) -> Any:
+    frozen, wide = quantized_kernel(kernel, recipe, block), kernel.astype(jnp.float32)
+    axes = tuple(axis for axis in range(kernel.ndim) if axis not in stack_axes)
+    wrong, whole = jnp.sum((frozen.dequantize() - wide) ** 2, axes), jnp.sum(wide**2, axes)
+    return frozen, jnp.sqrt(jnp.max(wrong / jnp.where(whole > 0, whole, 1)))
+
+
+def _concrete(error: Any) -> float | None:
+    return None if isinstance(error, jax.core.Tracer | jax.ShapeDtypeStruct) else float(error)
+
+
+def _measure(
+    candidates: Mapping[str, Candidate], run: Run, input_scales: Mapping[str, Array]
+) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """The input amax of each layer of each stack that ran, and the output error of its worst layer."""
+    readings, slots, count = _Readings(), {}, 0
+    for path, candidate in candidates.items():
+        slots[path] = count + np.arange(math.prod(candidate.stack_shape), dtype=np.int32).reshape(candidate.stack_shape)
+        count += slots[path].size
+    jax.block_until_ready(run({path: Probe(jnp.asarray(slot), readings) for path, slot in slots.items()}, input_scales))
+    jax.effects_barrier()
+    if not readings.rows:
+        raise ValueError(
+            "calibrate called no layer. It must run the model that it is given, with a jitted function returning the "
+            "result, and over a list rather than an iterator: static scales call it twice."
+        )
+    amax, sums = np.zeros(count, np.float32), np.zeros((count, 3))
+    for slot, (seen, wrong, whole) in readings.rows:
+        amax[slot] = np.maximum(amax[slot], seen)
+        sums[slot] += (1, wrong, whole)
+    calls, wrong, whole = sums.T
+    error = np.sqrt(wrong / np.where(whole > 0, whole, 1))
+    slots = {path: slot for path, slot in slots.items() if calls[slot].any()}
+    if faulty := [path for path, slot in slots.items() if not np.isfinite(amax[slot] + error[slot]).all()]:
+        raise ValueError(f"During calibration a NaN or inf reached {', '.join(faulty)}.")
+    return {path: amax[slot] for path, slot in slots.items()}, {p: float(error[s].max()) for p, s in slots.items()}

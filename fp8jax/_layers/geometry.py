@@ -1,0 +1,67 @@
+"""What each axis of a layer's kernel is for."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pallas_kernels.operands import PER_TENSOR, WHOLE
+
+from .._planning import gains_from_fp8
+from .._recipes import RHS, Recipe, block_of
+
+_TYPICAL_TOKENS = 16_384
+
+
+class Geometry(NamedTuple):
+    """The kernel of one layer. A stack of layers has further axes."""
+
+    shape: tuple[int, ...]
+    contracting: tuple[int, ...] = (0,)
+    batch: tuple[int, ...] = ()
+    groups: int = 1
+
+    @classmethod
+    def of_dense(cls, shape: Sequence[int], batch_rank: int, contracting_rank: int) -> "Geometry":
+        return cls(tuple(shape), tuple(range(batch_rank, batch_rank + contracting_rank)), tuple(range(batch_rank)))
+
+    @classmethod
+    def of_conv(cls, shape: Sequence[int], groups: int) -> "Geometry":
+        return cls(tuple(shape), tuple(range(len(shape) - 1)), (), groups)
+
+    @classmethod
+    def of_einsum(cls, shape: Sequence[int], subscripts: str) -> "Geometry":
+        left, right, out = subscripts.replace(" ", "").replace("->", ",").split(",")
+        right = right.replace("...", "." * (len(shape) - len(right) + 3))
+        contracting = tuple(i for i, label in enumerate(right) if label not in out)
+        return cls(
+            tuple(shape), contracting, tuple(i for i, label in enumerate(right) if label in left and label in out)
+        )
+
+    @property
+    def free(self) -> tuple[int, ...]:
+        return tuple(i for i in range(len(self.shape)) if i not in self.contracting + self.batch)
+
+    @property
+    def too_narrow(self) -> bool:
+        """Whether FP8 is estimated to gain little or nothing on an H100, even with a large batch."""
+        k, n = (math.prod(self.shape[i] for i in axes) for axes in (self.contracting, self.free))
+        return not gains_from_fp8(_TYPICAL_TOKENS, n // self.groups, k)
+
+    def block(self, recipe: Recipe) -> tuple[int, ...]:
+        """The elements of the kernel that share a scale under `recipe`."""
+        across, along = block_of(recipe, RHS)
+        block = [WHOLE if (across, along) == PER_TENSOR else 1] * len(self.shape)
+        for axes, size in ((self.free, across), (self.contracting, along)):
+            for axis in axes if size == WHOLE else axes[-1:]:
+                block[axis] = size
+        return tuple(block)
+
+    def stack_axes(self, stacked_shape: Sequence[int]) -> tuple[int, ...]:
+        """The axes that `vmap` or `scan` added to the kernel. Where sizes leave a choice, they are the first."""
+        count, unmatched, found = len(stacked_shape) - len(self.shape), list(self.shape), []
+        for axis in reversed(range(len(stacked_shape))):
+            if unmatched and stacked_shape[axis] == unmatched[-1]:
+                unmatched.pop()
+            else:
+                found.append(axis)
+        return tuple(range(count)) if unmatched else tuple(reversed(found))

@@ -1,0 +1,98 @@
+"""One call of a layer's product. Its methods stand in for the hooks that Flax's layers call."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._conv import conv_general_dilated
+from .._einsum import einsum
+from .._operands import dtype_of
+from .._ops import dot_general
+from .._qarray import quantize
+from .._recipes import Recipe
+from .._state import ScaleState
+from .freezing import Probe, quantized_kernel
+from .geometry import Geometry
+
+_STOCK_HOOKS = {
+    "dot_general": jax.lax.dot_general,
+    "dot_general_cls": None,
+    "conv_general_dilated": jax.lax.conv_general_dilated,
+    "conv_general_dilated_cls": None,
+    "einsum_op": jnp.einsum,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    recipe: Recipe
+    backend: str
+    state: ScaleState | None
+    geometry: Geometry
+    input_scale: Array | None = None
+    probe: Probe | None = None
+
+    @property
+    def reads_input(self) -> bool:
+        """Whether the input must exist as a wide array, so that it cannot be fused with its cast."""
+        return self.input_scale is not None or self.probe is not None
+
+    def dot_general(self, x: Array, w: Any, *args: Any, **kwargs: Any) -> Array:
+        return self._multiply(lambda x, w, **options: dot_general(x, w, *args, **options), x, w, **kwargs)
+
+    def conv_general_dilated(self, x: Array, w: Any, *args: Any, **kwargs: Any) -> Array:
+        return self._multiply(lambda x, w, **options: conv_general_dilated(x, w, *args, **options), x, w, **kwargs)
+
+    def einsum(self, subscripts: str, x: Array, w: Any, **kwargs: Any) -> Array:
+        return self._multiply(functools.partial(einsum, subscripts), x, w, **kwargs)
+
+    def _multiply(
+        self, op: Callable[..., Array], x: Array, w: Any, preferred_element_type: Any = None, **kwargs: Any
+    ) -> Array:
+        dtype = x.dtype if preferred_element_type is None else preferred_element_type
+        op = functools.partial(op, preferred_element_type=dtype, state=self.state, backend=self.backend, **kwargs)
+        lhs: Any = x
+        if self.input_scale is not None and self.recipe.uses_fp8:
+            lhs = quantize(_for_inference(x), self.recipe.forward_dtype, scale=self.input_scale)
+        if self.probe is None:
+            return op(lhs, w, recipe=self.recipe)
+        wide = op(x, w, recipe=self.recipe.without_fp8())
+        frozen = quantized_kernel(w, self.recipe, self.geometry.block(self.recipe))
+        return self.probe.record(x, op(lhs, frozen, recipe=self.recipe), wide)
+
+
+def refuse_obstacle(layer: Any) -> None:
+    if obstacle := obstacle_in(layer):
+        raise TypeError(f"This {type(layer).__name__} cannot run in FP8: it {obstacle}. Use Flax's own layer for it.")
+
+
+def promoted(promote: Callable[..., Any], x: Any, kernel: Any, bias: Any) -> tuple[Array, Any, Array | None]:
+    """A layer's `promote(x, kernel, bias)`, in which the kernel has its say in the dtype, but is not cast to it."""
+    x, stand_in, bias = promote(x, jnp.zeros((), dtype_of(kernel)), bias)
+    return x.astype(jnp.promote_types(x.dtype, stand_in.dtype)), kernel, bias
+
+
+def obstacle_in(layer: Any) -> str | None:
+    """Why a stock layer cannot be converted, if it cannot."""
+    for name, stock in _STOCK_HOOKS.items():
+        if getattr(layer, name, None) not in (None, stock):
+            return f"has its own {name}"
+    for dtype in (layer.dtype, layer.param_dtype):
+        if dtype is not None and (not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize < 2):
+            return f"is {jnp.dtype(dtype)}, and only real floats of 16 bits or more are quantized"
+    return None
+
+
+@jax.custom_jvp
+def _for_inference(x: Array) -> Array:
+    return x
+
+
+@_for_inference.defjvp
+def _refuse(primals: Any, tangents: Any) -> NoReturn:
+    raise NotImplementedError("A layer with a static input scale has no gradient. To fine-tune, freeze without static.")

@@ -1,0 +1,170 @@
+"""One call of a converted model: Linen's interceptor sends each stock layer through our hooks, and notes the rest."""
+
+import contextvars
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import linen as nn
+from flax.traverse_util import flatten_dict
+
+from .._layers import bare
+from .._layers.geometry import Geometry
+from .._layers.report import Layer
+from .._layers.selection import Selection
+from .._layers.site import obstacle_in
+from .._recipes import Recipe, as_recipe
+from ._layers import STOCK_LAYERS, DotGeneral, InFP8, call_in_fp8, geometry_of, overridden
+from ._variables import FROZEN, frozen_variable, is_ours, with_collections_among_params
+
+_STOCK_CALLS = tuple(inspect.unwrap(layer.__call__) for layer in STOCK_LAYERS)
+_current: contextvars.ContextVar["_Call | None"] = contextvars.ContextVar("fp8jax_conversion", default=None)
+
+
+class Findings:
+    """The layers that a call reached, by path."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Layer] = {}
+        self.kernels: dict[str, tuple[Geometry, Recipe]] = {}  # of the FP8 layers that have a wide kernel
+
+
+class _Choice(NamedTuple):
+    recipe: Recipe
+    backend: str
+    health: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    selections: tuple[Selection, ...] = ()  # the newest first
+    findings: Findings | None = None  # for a caller that wants them
+
+    def run(self, method: Callable[..., Any], module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """`method(module, *args, **kwargs)`, where `name` is the method's."""
+        outer = _current.get()
+        if module.scope is None or (outer is not None and outer.conversion == self):
+            return method(module, *args, **kwargs)
+        call = _Call(self, self.findings or (outer.findings if outer else Findings()))
+        call.mark(module)
+        token = _current.set(call)
+        try:
+            with nn.intercept_methods(call.intercept):
+                has_variables = any(selection.has_state for selection in self.selections) or FROZEN in module.variables
+                if has_variables and name != "setup":
+                    result = with_collections_among_params(method, module, *args, **kwargs)
+                else:
+                    result = method(module, *args, **kwargs)
+        finally:
+            _current.reset(token)
+        if name != "setup" and not getattr(module, "_is_part", False):
+            # While it initializes, another method may make only some of the layers.
+            call.finish(module, saw_all=name == "__call__" or not module.is_initializing())
+        return result
+
+    def choose(self, path: str) -> _Choice | str:
+        """How the layer at `path` multiplies, or why it is left alone."""
+        reasons = []
+        for selection in self.selections:
+            choice = selection.choose(path)
+            if isinstance(choice, Recipe):
+                return _Choice(choice, selection.backend, selection.health)
+            reasons.append(choice)
+        return reasons[0] if reasons else "not converted"
+
+
+class _Call:
+    def __init__(self, conversion: Conversion, findings: Findings) -> None:
+        self.conversion, self.findings = conversion, findings
+        self.unreachable: dict[str, str] = {}  # layers with weights, that the user meant to convert
+
+    def mark(self, module: Any) -> None:
+        """`nn.jit` keys its traces by the scope's flags, and would else reuse one of the stock model."""
+        if module.scope is not None:
+            module.scope.flags = {**module.scope.flags, "fp8jax": self.conversion}
+
+    def intercept(self, proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module, method = context.module, context.orig_method.func
+        if _current.get() is not self or module.scope is None or context.method_name == "setup":
+            return proceed(*args, **kwargs)
+        self.mark(module)
+        path = "/".join(module.path)
+        choice = self.conversion.choose(path)
+        if isinstance(module, InFP8) and method.__module__ == InFP8.__module__:
+            return self._own_layer(module, path, choice, proceed, args, kwargs)
+        if isinstance(module, STOCK_LAYERS) and method in _STOCK_CALLS:
+            if isinstance(module, InFP8):
+                return proceed(*args, **kwargs)
+            return self._stock_layer(module, path, choice, proceed, args, kwargs)
+        result = proceed(*args, **kwargs)
+        self._other_module(module, path, method, wanted=not isinstance(choice, str))
+        return result
+
+    def finish(self, module: nn.Module, saw_all: bool) -> None:
+        if saw_all:
+            variables = {name: module.variables.get(name, {}) for name in ("params", FROZEN)}
+            held = [("/".join((*module.path, *key[1:-1])), leaf) for key, leaf in flatten_dict(variables).items()]
+            layers = dict.fromkeys([*self.findings.rows, *(path for path, leaf in held if _is_matrix(leaf))])
+            for selection in self.conversion.selections:
+                selection.check(layers, [path for path, _ in held])
+        if self.unreachable and self.conversion.findings is None:
+            listed = "; ".join(f"/{path} ({why})" for path, why in self.unreachable.items())
+            message = f"fp8jax cannot convert these layers, which stay in 16 or 32 bits: {listed}."
+            warnings.warn(f"{message} To accept that, name them in exclude=.", stacklevel=4)
+
+    def _own_layer(self, layer: Any, path: str, choice: _Choice | str, proceed: Any, args: Any, kwargs: Any) -> Any:
+        with overridden(layer, **({} if isinstance(choice, str) else choice._asdict())):
+            result, recipe = proceed(*args, **kwargs), as_recipe(layer.recipe)
+        self._note_fp8(layer, path, recipe, "in FP8 already" if isinstance(choice, str) else "converted", args, kwargs)
+        return result
+
+    def _stock_layer(self, layer: Any, path: str, choice: _Choice | str, proceed: Any, args: Any, kwargs: Any) -> Any:
+        hook = getattr(layer, "dot_general_cls", None)
+        hook = getattr(hook, "func", hook)
+        if isinstance(hook, type) and issubclass(hook, DotGeneral):  # which has a row of its own
+            return proceed(*args, **kwargs)
+        obstacle = obstacle_in(layer)
+        if obstacle or isinstance(choice, str):
+            self.findings.rows[path] = Layer(path, type(layer).__name__, None, obstacle or str(choice))
+            if obstacle and not isinstance(choice, str):
+                self.unreachable[path] = obstacle
+            return proceed(*args, **kwargs)
+        result = call_in_fp8(layer, *choice, proceed, *args, **kwargs)
+        self._note_fp8(layer, path, choice.recipe, "converted", args, kwargs)
+        return result
+
+    def _note_fp8(self, layer: Any, path: str, recipe: Recipe, why: str, args: Any, kwargs: Any) -> None:
+        geometry = None
+        if (frozen := frozen_variable(layer, "kernel_data")) is not None:
+            geometry, why = geometry_of(layer, frozen.shape, *args, **kwargs), "frozen already"
+        elif not isinstance(layer, DotGeneral):
+            (kernel,) = jax.tree.leaves(layer.get_variable("params", "kernel"))
+            geometry = geometry_of(layer, kernel.shape, *args, **kwargs)
+            self.findings.kernels[path] = (geometry, recipe)
+        self.findings.rows[path] = Layer.with_recipe(path, type(layer).__name__, recipe, geometry, why)
+
+    def _other_module(self, module: Any, path: str, method: Any, wanted: bool) -> None:
+        rows, kind = self.findings.rows, type(module).__name__
+        if path in rows and rows[path].recipe:  # a subclass of a stock layer, which did call it
+            if (products := bare.bare_products([method])) and products not in rows[path].why:
+                rows[path] = dataclasses.replace(rows[path], why=f"{rows[path].why}, but {products}")
+            return
+        if isinstance(module, nn.MultiHeadDotProductAttention):
+            rows[path] = Layer(path, kind, None, bare.ATTENTION)
+            return
+        own = module.variables.get("params", {})
+        matrices = [name for name, value in own.items() if not is_ours(name) and _is_matrix(value)]
+        if products := bare.bare_products([method]):
+            rows[path] = Layer(path, kind, None, products)
+            if wanted and (matrices or isinstance(module, nn.RNNCellBase)):  # a cell's weights are its children's
+                self.unreachable[path] = products
+        elif why := bare.why_left_alone(module, [], matrices):
+            rows.setdefault(path, Layer(path, kind, None, why))
+
+
+def _is_matrix(value: Any) -> bool:
+    return not isinstance(value, Mapping) and any(np.ndim(leaf) > 1 for leaf in jax.tree.leaves(value))

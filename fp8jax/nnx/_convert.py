@@ -1,0 +1,183 @@
+"""Converting the layers of an NNX model in place, by changing their class."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+
+from .._layers import bare
+from .._layers.report import Layer, Report
+from .._layers.selection import Patterns, Recipes, Selection
+from .._layers.site import obstacle_in
+from .._recipes import Recipe, as_recipe
+from ._linear import DROP_INS, DropIn
+from ._projection import Projection
+
+
+def convert(
+    model: nnx.Module,
+    recipe: Recipes = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    health: bool = False,
+    *,
+    backend: str = "auto",
+) -> Report:
+    """Makes each `Linear`, `LinearGeneral`, `Einsum` and `Conv` of `model` multiply in FP8, in place.
+
+    Parameters keep their paths, values and shardings. A layer that is in FP8 already gets the new recipe.
+
+    Args:
+        model: Any NNX module.
+        recipe: A recipe or its name, or a dict of them by pattern, in which the first match wins.
+        include: Patterns of the layers to convert; all by default. A pattern is a glob that matches whole parts of a
+            path, such as "mlp" or "blocks/*/attention", or a compiled regular expression.
+        exclude: Patterns of layers to leave as they are.
+        health: Keep scale state under any recipe, for `fp8jax.health`.
+        backend: "auto", "mosaic", "triton" or "xla".
+
+    Returns:
+        A report of each layer that was converted, each that was left alone, and why.
+
+    >>> convert(nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)), "block").skipped
+    {'lora': '__call__ multiplies with a bare @'}
+    """
+    selection = Selection.of(recipe, include, exclude, health, backend)
+    apply_selection(nnx.clone(checked_model(model)), selection)  # a refusal must not leave the model half converted
+    return apply_selection(model, selection)
+
+
+def revert(model: nnx.Module) -> None:
+    """Undoes `convert` and `freeze`, in place. The fused layers, which have no stock twin, get the recipe "bf16"."""
+    for layer, _ in modules_of(checked_model(model)):
+        if isinstance(layer, Projection):
+            layer._thaw()
+            layer._use_fp8("bf16", "auto", health=False)
+            layer._drop("kernel_copies")
+        if isinstance(layer, DropIn) and (stock := _stock_class(type(layer))):
+            layer._drop("recipe", "backend")
+            object.__setattr__(layer, "__class__", stock)
+
+
+def apply_selection(model: nnx.Module, selection: Selection) -> Report:
+    rows: list[Layer] = []
+    listed: list[str] = []
+    others: list[str] = []
+    for module, paths in modules_of(model):
+        row = _converted(module, paths, selection)
+        rows += [row] if row else []
+        (listed if row else others).extend(paths)
+    selection.check(listed, others)
+    return Report(rows)
+
+
+def checked_model(model: Any) -> nnx.Module:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be an NNX module, not a {type(model).__name__}. For Linen, see fp8jax.linen.")
+    return model
+
+
+def modules_of(model: nnx.Module) -> list[tuple[Any, list[str]]]:
+    """Each module once, with all of its paths."""
+    found: dict[int, tuple[Any, list[str]]] = {}
+
+    def visit(module: Any, path: str, ancestors: frozenset[int]) -> None:
+        found.setdefault(id(module), (module, []))[1].append(path)
+        for name, child in _attributes(module):
+            if isinstance(child, nnx.Pytree) and id(child) not in ancestors:
+                visit(child, f"{path}/{name}" if path else name, ancestors | {id(child)})
+
+    visit(model, "", frozenset({id(model)}))
+    return list(found.values())
+
+
+def row_of(module: Any, path: str) -> Layer | None:
+    """The report's row for a module that is left as it is."""
+    if isinstance(module, Projection):
+        return _fp8_row(module, path, "in FP8 already")
+    if isinstance(module, nnx.MultiHeadAttention):
+        return Layer(path, type(module).__name__, None, bare.ATTENTION)
+    if isinstance(module, tuple(DROP_INS)):
+        return Layer(path, type(module).__name__, None, _obstacle(module) or "not converted")
+    matrices = [name for name, value in _attributes(module) if isinstance(value, nnx.Param) and _is_matrix(value)]
+    why = bare.why_left_alone(module, _own_methods(type(module)), matrices)
+    return Layer(path, type(module).__name__, None, why) if why else None
+
+
+def _converted(module: Any, paths: list[str], selection: Selection) -> Layer | None:
+    choice, is_ours = selection.choose(*paths), isinstance(module, Projection)
+    if not is_ours and (not isinstance(module, tuple(DROP_INS)) or _obstacle(module)):
+        return row_of(module, paths[0])
+    if not isinstance(choice, Recipe):
+        return row_of(module, paths[0]) if is_ours else Layer(paths[0], type(module).__name__, None, choice)
+    why = f"was {as_recipe(module.recipe).name}" if is_ours and module.recipe != choice else "converted"
+    if not is_ours:
+        object.__setattr__(module, "__class__", _fp8_class(module.__class__))
+    module._use_fp8(choice, selection.backend, selection.health)
+    return _fp8_row(module, paths[0], f"{why}; shared with {', '.join(paths[1:])}" if paths[1:] else why)
+
+
+def _fp8_row(layer: Projection, path: str, why: str) -> Layer:
+    if products := bare.bare_products(_own_methods(type(layer))):
+        why += f", but {products}"
+    return Layer.with_recipe(path, type(layer).__name__, as_recipe(layer.recipe), layer._geometry(), why)
+
+
+def _obstacle(layer: Any) -> str | None:
+    for cls in type(layer).__mro__:
+        if cls in DROP_INS:
+            break
+        if "__call__" in vars(cls) and not bare.calls_super(vars(cls)["__call__"]):
+            return f"{cls.__name__}.__call__ does not go through super().__call__"
+    if taken := [name for name in ("recipe", "backend", "input_scale", "probe") if hasattr(layer, name)]:
+        return f"has its own attribute {taken[0]}"
+    return obstacle_in(layer)
+
+
+@functools.cache
+def _fp8_class(cls: Any) -> type:
+    """For a subclass, our layer goes between it and the stock layer, where its `super().__call__` arrives."""
+    if cls in DROP_INS:
+        return DROP_INS[cls]
+    ours = next(DROP_INS[base] for base in cls.__mro__ if base in DROP_INS)
+
+    def reduce(layer: Any) -> Any:  # pickle cannot find this class by its name
+        return _blank, (cls,), vars(layer)
+
+    namespace = {"__module__": cls.__module__, "_converted_from": cls, "__reduce__": reduce}
+    return type(cls)(cls.__name__, (cls, ours), namespace, pytree=cls._pytree__is_pytree)
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(_fp8_class(cls))
+
+
+def _stock_class(cls: type) -> type | None:
+    """None for a user's own subclass of our layers."""
+    return vars(cls).get("_converted_from") or next((stock for stock, ours in DROP_INS.items() if ours is cls), None)
+
+
+def _own_methods(cls: type) -> Iterator[Any]:
+    """The methods of `cls` that could multiply outside our ops."""
+    hidden = {"__init__"}
+    for base in cls.__mro__:
+        if base not in DROP_INS and base not in nnx.Module.__mro__ and not base.__module__.startswith("fp8jax."):
+            for name, member in vars(base).items():
+                if name not in hidden and callable(method := getattr(member, "__func__", member)):
+                    yield method
+                    hidden |= set() if bare.calls_super(method) else {name}
+
+
+def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
+    def is_leaf(node: Any) -> bool:
+        return isinstance(node, nnx.Pytree | nnx.Variable)
+
+    for name, value in vars(module).items():
+        for keys, leaf in jax.tree.leaves_with_path(value, is_leaf=is_leaf):
+            yield "/".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in keys)]), leaf
+
+
+def _is_matrix(parameter: Any) -> bool:
+    return any(len(getattr(leaf, "shape", ())) > 1 for leaf in jax.tree.leaves(parameter))

@@ -1,0 +1,106 @@
+"""Post-training quantization of an NNX model, and frozen FP8 weights for fine-tuning."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+
+from .._layers.freezing import Candidate, Probe, check_options, decide
+from .._layers.report import Report
+from .._layers.selection import Patterns, Recipes, Selection
+from .._recipes import as_recipe
+from ._convert import apply_selection, checked_model, modules_of, row_of
+from ._projection import Frozen, Probed, Projection
+
+
+def freeze(
+    model: nnx.Module,
+    recipe: Recipes = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    *,
+    calibrate: Callable[[Any], Any] | None = None,
+    static: bool = False,
+    keep_worst: int = 0,
+) -> Report:
+    """Stores the kernels of `model` in FP8, at one byte an element, in place. They are no longer parameters.
+
+    Gradients still pass through to each layer's input, so adapters such as LoRA train on top.
+
+    Args:
+        model: Any NNX module.
+        recipe: As in `convert`. "current" gives a kernel one scale, "rowwise" one for each output feature, and "block"
+            one for each 128×128 block. By default the FP8 layers keep theirs; a model with none gets "current".
+        include: As in `convert`.
+        exclude: As in `convert`.
+        calibrate: A function that runs forward passes of the model that it is given, a copy that computes in 16 or 32
+            bits. With it, a layer's error is that of its output; without it, that of its kernel.
+        static: Give each input one fixed scale, from the exact amax that `calibrate` showed it. This calls `calibrate`
+            twice, and the layers then have no gradient.
+        keep_worst: Leave this many layers, those with the largest error, out of FP8. A stack counts as one.
+
+    Returns:
+        A report like that of `convert`, with each layer's relative L2 error.
+
+    >>> layer = nnx.Linear(128, 128, rngs=nnx.Rngs(0))
+    >>> freeze(layer, "rowwise").errors[""] < 0.03, layer.frozen_kernel.scale.shape
+    (True, (1, 128))
+    """
+    check_options(calibrate, static, keep_worst)
+    selection = Selection.of(recipe, include, exclude)
+    keeps_recipes = recipe is None and bool(_selected(checked_model(model), Selection.of(None, None, None)))
+
+    def converted(model: nnx.Module) -> Report:
+        modules = modules_of(model)
+        if keeps_recipes:
+            apply_selection(nnx.clone(model), selection)  # checks the patterns
+            return Report(filter(None, (row_of(module, paths[0]) for module, paths in modules)))
+        backends = [(module, module.backend) for module, _ in modules if isinstance(module, Projection)]
+        report = apply_selection(model, selection)
+        for module, backend in backends:
+            module.backend = backend
+        return report
+
+    trial = nnx.clone(model)  # a refusal must leave the model as it was
+    converted(trial)
+    layers = {path: layer for path, layer in _selected(trial, selection).items() if layer.frozen_kernel is None}
+    stacks = {path: layer._stack_shape() for path, layer in layers.items()}
+
+    def run(probes: Mapping[str, Probe], input_scales: Mapping[str, Array]) -> Any:
+        probed = nnx.clone(trial)
+        for path, layer in _selected(probed, selection).items():
+            if path in probes:
+                layer.probe = Probed(jax.tree.map(lambda slot, path=path: slot.reshape(stacks[path]), probes[path]))
+            if path in input_scales:
+                layer.input_scale = Frozen(input_scales[path].reshape(stacks[path]))
+        return calibrate and calibrate(probed)
+
+    candidates = {
+        path: Candidate(layer.kernel.get_value(), layer._geometry(), as_recipe(layer.recipe))
+        for path, layer in layers.items()
+    }
+    outcomes = decide(candidates, calibrate and run, static, keep_worst)
+    rows = {row.path: row for row in converted(model)}
+    for path, layer in _selected(model, selection).items():
+        if (outcome := outcomes.get(path)) is None:
+            rows[path] = dataclasses.replace(rows[path], why="frozen already")
+            continue
+        rows[path] = outcome.applied_to(rows[path])
+        if outcome.kernel is None:
+            layer.recipe = as_recipe(layer.recipe).without_fp8()
+        else:
+            layer.freeze_kernel(outcome.kernel, outcome.input_scale)
+    return Report(rows.values())
+
+
+def _selected(model: nnx.Module, selection: Selection) -> dict[str, Projection]:
+    return {
+        paths[0]: layer
+        for layer, paths in modules_of(model)
+        if isinstance(layer, Projection)
+        and as_recipe(layer.recipe).uses_fp8
+        and not isinstance(selection.choose(*paths), str)
+    }
