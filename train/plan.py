@@ -41,12 +41,9 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Memory, batch size, time and cost of a config, in BF16 and in FP8. It needs no GPU."""
-    import jax
-
     from .config_file import load_config
     from .mesh import check_shape, mesh_shape
 
-    jax.config.update("jax_platforms", "cpu")
     if (chosen := CARDS.get(card.strip().lower())) is None:
         raise UserError(f"--card cannot be {card!r}. Choose from: {', '.join(CARDS)}.")
     columns = _bf16_and_fp8(load_config(config, overrides or ()))
@@ -181,7 +178,8 @@ def _as_text(report: dict[str, Any], config: Config) -> str:
     optim, narrow = config.optim, [name for name, gains in report["gains_from_fp8"].items() if not gains]
     lines = [
         f"{report['weights'] / 1e9:,.3g}B weights on {data * fsdp * tensor} × {report['card'].upper()} "
-        f"(data {data} × fsdp {fsdp} × tensor {tensor}), {config.data.batch_size} × {config.data.seq_len} tokens a step",
+        f"(data {data} × fsdp {fsdp} × tensor {tensor}), "
+        f"{config.data.batch_size} × {config.data.seq_len} tokens a step",
         f"FP8: {config.precision.recipe}, {optim.master_weights} master weights, {optim.moments} moments. "
         "BF16: fp32 master weights and moments.",
         f"\n{'Training, on each device':46}{'BF16':>12}{'FP8':>12}",
