@@ -54,7 +54,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     def call(*arrays: Any) -> None:
         given = dict(zip(traced, arrays, strict=True))
-        args, kwargs = tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
         fn(*args, **kwargs)
 
     return Explanation(_rows(jax.make_jaxpr(call)(*(leaves[i] for i in traced)).jaxpr, ours=False))

@@ -59,8 +59,9 @@ def quantize_blocks(
 
     if block[0] == block[1]:
         return _quantize_symmetric(x, dtype, scale_of(x), block, direct, transposed, count)
-    copies = (_cast(y, dtype, scale_of(y), block) if wanted else None for y, wanted in ((x, direct), (x.T, transposed)))
-    return _measured(x, *copies, count=count)
+    first = _cast(x, dtype, scale_of(x), block) if direct else None
+    second = _cast(x.T, dtype, scale_of(x.T), block) if transposed else None
+    return _measured(x, first, second, count)
 
 
 def gemm(a: Scaled, b: Scaled, *, out_dtype: DTypeLike, promote: bool, tensor_cores: bool = False) -> Array:

@@ -47,7 +47,7 @@ def scale_by_adam(
         mus, tree = jax.tree.flatten(state.mu)
         stored = [store(mu, nu, state.count) for mu, nu in zip(mus, jax.tree.leaves(state.nu), strict=True)]
         fields = range(5 if moments == "fp8" else 2)
-        return NarrowAdamState(state.count, *(tree.unflatten([leaf[i] for leaf in stored]) for i in fields))
+        return NarrowAdamState(state.count, *(jax.tree.unflatten(tree, [leaf[i] for leaf in stored]) for i in fields))
 
     def init(params: Any) -> NarrowAdamState:
         return narrow(adam.init(optax.tree.cast(params, jnp.float32)))
@@ -56,7 +56,9 @@ def scale_by_adam(
         tree = jax.tree.structure(updates)
         fields = [jax.tree.leaves(field) for field in state[1:] if field is not None]
         loaded = [load(*leaf) for leaf in zip(*fields, strict=True)]
-        wide = optax.ScaleByAdamState(state.count, *(tree.unflatten([pair[i] for pair in loaded]) for i in range(2)))
+        wide = optax.ScaleByAdamState(
+            state.count, *(jax.tree.unflatten(tree, [pair[i] for pair in loaded]) for i in range(2))
+        )
         updates, stepped = adam.update(optax.tree.cast(updates, jnp.float32), wide)
         return updates, narrow(stepped)
 
