@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from . import doctor, plan, tune
+from . import doctor, export, inference, plan, tune
 from .errors import RunStopped, UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -84,6 +84,10 @@ def tokenize(
 
 # Commands that live in other modules, one line each: app.command()(module.function)
 app.command()(plan.plan)
+app.command()(export.quantize)
+app.command()(export.export)
+app.command("eval")(inference.evaluate)
+app.command()(inference.generate)
 app.command()(tune.tune)
 app.command()(doctor.doctor)
 

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub. Only JSON, templates and safetensors are ever fetched or opened."""
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -58,8 +59,10 @@ class Location:
     def _download(self, files: Sequence[str], revision: str | None) -> Path:
         import huggingface_hub
 
+        # Only weights are worth a progress bar.
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=list(files)))
+            with contextlib.nullcontext() if revision else huggingface_hub.utils.disable_progress_bars():
+                return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=list(files)))
         except Exception as error:  # The client lets its HTTP library's errors through, and that library has changed.
             raise UserError(_explain(self.name, error)) from error
 

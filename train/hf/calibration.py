@@ -1,0 +1,48 @@
+"""Each projection's quantization error and static input scale. One block is on the device at a time."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import fp8jax
+
+from ..errors import UserError
+from ..model import PROJECTIONS, Block
+from .forward import Forward, batches, embed
+from .layouts import Layout
+from .pretrained import Pretrained
+
+
+class Measured(NamedTuple):
+    error: float  # relative L2: of the output on the calibration text, or of the kernel if there is none
+    input_scale: float | None
+
+
+def measure(model: Pretrained, layout: Layout, windows: np.ndarray | None) -> dict[str, Measured]:
+    """By layer name. Each layer sees the inputs of the unquantized model, so its error is its own."""
+    attend, found = Forward(model.config).attend, {}
+    inputs = [] if windows is None else [embed(model.ends, batch[:, :-1]) for batch in batches(windows)]
+    outputs: list[jax.Array] = []
+
+    def calibrate(block: Block) -> None:
+        outputs[:] = [block(x, attend) for x in inputs]
+
+    for index in range(model.config.layers):
+        block = model.wide_block(index)
+        try:
+            report = fp8jax.nnx.freeze(
+                block, layout.recipe, calibrate=calibrate if inputs else None, static=layout.static
+            )
+        except ValueError as error:
+            raise UserError(f"{model.name}, block {index}: {error}") from error
+        inputs = list(outputs)
+        for name in PROJECTIONS:
+            # A layer that saw nothing but zeros gets no scale from `freeze`, and the layout needs one.
+            scale = float(getattr(block.projection(name), "input_scale", np.ones(()))[...]) if layout.static else None
+            found[f"blocks/{index}/{name}"] = Measured(report.errors[name], scale)
+    return found
+
+
+def worst(measured: dict[str, Measured], count: int) -> list[str]:
+    return sorted(measured, key=lambda name: -measured[name].error)[:count]

@@ -1,0 +1,103 @@
+"""Choosing tokens one by one, with or without a key-value cache. Every shape is fixed before the first token."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from ..model import Block, Decoder
+from ..tokenizer import Tokenizer
+from .cache import empty_cache
+from .forward import Forward, embed, logits
+
+_PREFILL_TOKENS = 512  # Attention holds scores for this many tokens of a prompt at a time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def choose(self, scores: np.ndarray, rng: np.random.Generator) -> int:
+        if self.temperature == 0:
+            return int(scores.argmax())
+        order = np.argsort(-scores, kind="stable")[: self.top_k or None]
+        weights = np.exp((scores[order].astype(np.float64) - scores.max()) / self.temperature)
+        kept = weights[: 1 + np.searchsorted(weights.cumsum(), self.top_p * weights.sum())]
+        return int(order[rng.choice(len(kept), p=kept / kept.sum())])
+
+
+@jax.jit
+def _logits_at(ends: Decoder, x: jax.Array, position: jax.Array) -> jax.Array:
+    return logits(ends, jax.lax.dynamic_slice_in_dim(jax.reshard(x, PartitionSpec()), position, 1, axis=1))
+
+
+class Uncached:
+    """Reads the whole text again for each token. It is the reference for `Cached`."""
+
+    def __init__(self, forward: Forward, ends: Decoder, blocks: Sequence[Block], length: int) -> None:
+        self.forward, self.ends, self.blocks, self.length = forward, ends, blocks, length
+
+    def __call__(self, tokens: Sequence[int]) -> jax.Array:
+        padded = np.pad(np.array(tokens, np.int32), (0, self.length - len(tokens)), mode="edge")
+        return _logits_at(self.ends, self.forward.hidden(self.ends, self.blocks, padded[None]), len(tokens) - 1)
+
+
+class Cached:
+    """Reads only the tokens that it has not seen."""
+
+    def __init__(self, forward: Forward, ends: Decoder, blocks: Sequence[Block], length: int) -> None:
+        self.forward, self.ends, self.blocks, self.seen = forward, ends, blocks, 0
+        self.caches = [empty_cache(forward.config, 1, length, forward.fp8_cache) for _ in blocks]
+
+    def __call__(self, tokens: Sequence[int]) -> jax.Array:
+        while self.seen < len(tokens):
+            new = np.array([tokens[self.seen : self.seen + _PREFILL_TOKENS]], np.int32)
+            x, start = embed(self.ends, new), np.int32(self.seen)
+            for index, block in enumerate(self.blocks):
+                x, self.caches[index] = self.forward.through_cached(block, x, self.caches[index], start)
+            self.seen += new.size
+        return _logits_at(self.ends, x, new.size - 1)
+
+
+def continuation(
+    predict: Callable[[Sequence[int]], jax.Array],
+    prompt: Sequence[int],
+    count: int,
+    sampling: Sampling,
+    vocab_size: int,
+    stops: Collection[int] = (),
+) -> Iterator[int]:
+    """Up to `count` tokens below `vocab_size`: an embedding may have more rows than its tokenizer has tokens."""
+    tokens, rng = list(prompt), np.random.default_rng(sampling.seed)
+    for _ in range(count):
+        scores = np.asarray(predict(tokens))[0, 0, :vocab_size]
+        if not np.isfinite(scores).all():
+            raise FloatingPointError(f"The logits after {len(tokens)} tokens are not finite")
+        tokens.append(sampling.choose(scores, rng))
+        if tokens[-1] in stops:
+            return
+        yield tokens[-1]
+
+
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """With the tokens that the tokenizer puts first, such as Llama's beginning of text."""
+    if tokenizer.backend is None:
+        return tokenizer.encode([text])[0].tolist()
+    return list(tokenizer.backend.encode(text, add_special_tokens=True).ids)
+
+
+def pieces_of_text(tokenizer: Tokenizer, prompt: Sequence[int], new: Iterator[int]) -> Iterator[str]:
+    """The text that `new` adds to the prompt. A character that takes several tokens waits for its last one."""
+    tokens = list(prompt)
+    shown = len(text := tokenizer.decode(tokens))
+    for token in new:
+        tokens.append(token)
+        if not (text := tokenizer.decode(tokens)).endswith("\N{REPLACEMENT CHARACTER}"):
+            yield text[shown:]
+            shown = len(text)
+    yield text[shown:]

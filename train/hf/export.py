@@ -1,0 +1,115 @@
+"""Writing a Hugging Face folder, in BF16 or FP8: tensors, config and tokenizer. One kernel is converted at a time."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+import fp8jax
+
+from ..tokenizer import Tokenizer
+from .architecture import describe
+from .calibration import Measured
+from .layouts import PER_TENSOR, Layout
+from .location import CONFIG, TOKENIZER_FILES
+from .names import ENDS, MODULES, NORMS, in_layer, modules, split
+from .pretrained import Pretrained
+from .shards import write_shards
+
+Tensors = Iterator[tuple[str, np.ndarray]]
+
+_quantize = jax.jit(fp8jax.quantize, static_argnames=("block", "pow2"))
+
+
+def _bf16(weight: np.ndarray) -> np.ndarray:
+    return weight.astype(ml_dtypes.bfloat16)
+
+
+def _in_fp8(model: Pretrained, projection: str, kernel: np.ndarray, layout: Layout) -> list[tuple[Any, Any]]:
+    """Each module's data and scales, by the rules of `fp8jax.nnx.freeze`, but with blocks that start at the module."""
+    if layout.block == PER_TENSOR:  # vLLM fuses these modules as we do, and needs one scale for them all.
+        whole = _quantize(kernel)
+        return [(data, whole.scale.reshape(1)) for data in split(projection, np.asarray(whole.data), model.config)]
+    parts = (_quantize(part, block=layout.block, pow2=True) for part in split(projection, kernel, model.config))
+    return [(part.data, part.scale) for part in parts]
+
+
+def _projection(model: Pretrained, index: int, projection: str, layout: Layout | None, scale: float | None) -> Tensors:
+    names, prefix = modules(index, projection), f"blocks/{index}/{projection}"
+    kernel = model.weight(f"{prefix}/kernel")
+    if layout is None:
+        for module, weight in zip(names, split(projection, _bf16(kernel), model.config), strict=True):
+            yield f"{module}.weight", weight
+    else:
+        for module, (data, scales) in zip(names, _in_fp8(model, projection, kernel, layout), strict=True):
+            yield f"{module}.weight", np.asarray(data)
+            yield f"{module}.{layout.scale_name}", np.asarray(scales)
+            if layout.static:
+                yield f"{module}.input_scale", np.array([scale], np.float32)
+    if projection == "qkv" and model.config.qkv_bias:
+        for module, bias in zip(names, split(projection, model.weight(f"{prefix}/bias"), model.config), strict=True):
+            yield f"{module}.bias", _bf16(bias)
+
+
+def _tensors(
+    model: Pretrained, layout: Layout | None, measured: Mapping[str, Measured], kept: Collection[str]
+) -> Tensors:
+    for ours, theirs in ENDS.items():
+        if ours != "head" or not model.config.tie_embeddings:
+            yield theirs, _bf16(model.weight(ours))
+    for index in range(model.config.layers):
+        for ours, theirs in NORMS.items():
+            yield in_layer(index, theirs), _bf16(model.weight(f"blocks/{index}/{ours}"))
+        for projection in MODULES:
+            name = f"blocks/{index}/{projection}"
+            scale = measured[name].input_scale if name in measured else None
+            yield from _projection(model, index, projection, None if name in kept else layout, scale)
+
+
+def _config(model: Pretrained, layout: Layout | None, kept: Collection[str]) -> dict[str, Any]:
+    config = dict(model.hub.stated) if model.hub else describe(model.config, model.context) | model.special_tokens
+    for key in ("quantization_config", "auto_map", "_name_or_path"):
+        config.pop(key, None)
+    config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    if layout is not None:
+        layers = [(index, projection) for index in range(model.config.layers) for projection in MODULES]
+        skipped = [module for layer in layers if "blocks/{}/{}".format(*layer) in kept for module in modules(*layer)]
+        config["quantization_config"] = layout.describe(["lm_head", *skipped])
+    return config
+
+
+def _byte_tokenizer() -> dict[str, Any]:
+    """A tokenizer.json in which each byte is its own token, spelled with the characters of ByteLevel."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = iter(range(256, 512))
+    vocabulary = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    return {"version": "1.0", "added_tokens": [], "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    definition, settings = (folder / name for name in TOKENIZER_FILES[:2])
+    tokenizer.copy_to(folder)
+    if tokenizer.path is None:
+        _write_json(definition, _byte_tokenizer())
+    if not settings.exists():
+        _write_json(settings, {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def write_model(
+    model: Pretrained, folder: Path, layout: Layout | None, measured: Mapping[str, Measured], kept: Collection[str]
+) -> None:
+    """`layout` None means BF16. The layers in `kept` stay in BF16 in any case."""
+    if model.has_tokenizer:
+        _write_tokenizer(model.tokenizer, folder)
+    _write_json(folder / CONFIG, _config(model, layout, kept))
+    write_shards(folder, _tensors(model, layout, measured, kept))

@@ -1,0 +1,64 @@
+"""Forward passes, a block at a time. Blocks that are alike share one compiled function, however deep the model is."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from ..attention import causal_attention
+from ..config import ModelConfig
+from ..model import Block, Decoder
+from ..vocabulary import cross_entropy
+from .cache import Cache, cached_attention, empty_cache
+
+_BATCH_TOKENS = 2048
+
+
+def batches(windows: np.ndarray) -> Iterator[np.ndarray]:
+    size = max(1, _BATCH_TOKENS // (windows.shape[1] - 1))
+    return (windows[start : start + size] for start in range(0, len(windows), size))
+
+
+class Forward:
+    def __init__(self, config: ModelConfig, fp8_cache: bool = False) -> None:
+        def attend(qkv: jax.Array) -> jax.Array:
+            if not fp8_cache:
+                return causal_attention(qkv, config)
+            return cached_attention(qkv, empty_cache(config, qkv.shape[0], qkv.shape[1], fp8=True), 0, config)[0]
+
+        def through_cached(block: Block, x: jax.Array, cache: Cache, start: jax.Array) -> tuple[jax.Array, Cache]:
+            def attend(qkv: jax.Array) -> jax.Array:
+                nonlocal cache
+                attended, cache = cached_attention(qkv, cache, start, config)
+                return attended
+
+            return block(x, attend), cache
+
+        self.config, self.fp8_cache, self.attend = config, fp8_cache, jax.jit(attend)
+        self.through = jax.jit(lambda block, x: block(x, attend))
+        self.through_cached = jax.jit(through_cached, donate_argnames="cache")
+
+    def hidden(self, ends: Decoder, blocks: Sequence[Block], tokens: np.ndarray) -> jax.Array:
+        """The last block's output, before the norm."""
+        return functools.reduce(lambda x, block: self.through(block, x), blocks, embed(ends, tokens))
+
+    def loss(self, ends: Decoder, blocks: Sequence[Block], windows: np.ndarray) -> float:
+        """The mean next-token loss, in nats, over `windows` [count, seq + 1]."""
+        total = 0.0
+        for batch in batches(windows):
+            total += len(batch) * float(_loss(ends, self.hidden(ends, blocks, batch[:, :-1]), batch[:, 1:]))
+        return total / len(windows)
+
+
+embed = jax.jit(Decoder.embed)
+
+
+@jax.jit
+def logits(ends: Decoder, x: jax.Array) -> jax.Array:
+    return ends.logits(ends.normalize(x))
+
+
+@jax.jit
+def _loss(ends: Decoder, x: jax.Array, targets: jax.Array) -> jax.Array:
+    return cross_entropy(ends.normalize(x), ends.output_table, targets, ends.config.loss_chunk)
