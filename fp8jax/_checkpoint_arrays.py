@@ -30,7 +30,7 @@ def _is_key(leaf: Any) -> bool:
 
 
 def named(tree: Any) -> Named:
-    """The leaves that hold any data, by path. An NNX module, its state and a nested dict of them give the same names."""
+    """The leaves that hold any data, by path. An NNX module, its state and a nested dict give the same names."""
     leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
     arrays = {name: leaf if hasattr(leaf, "shape") else np.asarray(leaf) for name, leaf in leaves.items()}
     return {name: array for name, array in arrays.items() if array.size}
@@ -75,7 +75,7 @@ def _sums_of_bits(arrays: list[Array]) -> list[Array]:
 def checksums(arrays: Named) -> dict[str, int]:
     """The sum of each array's bit patterns, modulo 2³². It is taken on the devices, and is the same on any mesh."""
     groups: dict[Any, Named] = {}
-    for name, array in arrays.items():
+    for name, array in sorted(arrays.items()):  # Every process must compile the same program.
         groups.setdefault(getattr(getattr(array, "sharding", None), "mesh", None), {})[name] = array
     sums: Named = {}
     for mesh, group in groups.items():

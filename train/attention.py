@@ -24,7 +24,7 @@ def rope_frequencies(config: ModelConfig) -> np.ndarray:
 
 
 def rotate(x: jax.Array, positions: jax.Array, config: ModelConfig) -> jax.Array:
-    """RoPE on [batch, seq, heads, head width] at `positions` [seq]. Channel i pairs with i + half, as in transformers."""
+    """RoPE on [batch, seq, heads, head width] at `positions` [seq]. Channel i pairs with channel i + half."""
     angles = jnp.outer(positions.astype(jnp.float32), jnp.asarray(rope_frequencies(config)))[None, :, None, :]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)

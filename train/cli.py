@@ -1,5 +1,6 @@
 """The `fp8jax` command. A command imports JAX inside its body, so that `--help` and most mistakes answer at once."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,8 @@ def train(config: ConfigArgument, overrides: Overrides = None) -> None:
     from .config_file import load_config
     from .hosts import joined
 
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses the two names together.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.94")  # Its default leaves a quarter of a GPU unused.
     settings = load_config(config, overrides or ())
     with joined(settings.distributed):
         from .loop import train as run
@@ -43,7 +46,7 @@ def compare(
         typer.Option(
             "--recipes",
             "--recipe",
-            help="With commas between them; one may bring keys, as in current+optim.moments=fp8. Default: the config's.",
+            help="With commas between. One may bring keys, as in current+optim.moments=fp8. Default: the config's.",
         ),
     ] = None,
     seeds: Annotated[str, typer.Option(help="How many seeds, from the config's on; or a list, as in 0,1,2.")] = "3",

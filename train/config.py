@@ -88,8 +88,8 @@ class PrecisionConfig:
     # Options of every recipe. None leaves the recipe's own choice.
     forward_dtype: str | None = _one_of(None, "e4m3", "e5m2")
     gradient_dtype: str | None = _one_of(None, "e4m3", "e5m2")
-    fast_accumulation: list[str] | None = _one_of(None, *GEMMS)
-    high_precision: list[str] | None = _one_of(None, *GEMMS)
+    fast_accumulation: list[str] | None = field(default=None, metadata={"choices": GEMMS})
+    high_precision: list[str] | None = field(default=None, metadata={"choices": GEMMS})
     # Options that only `delayed` reads.
     history_len: int = _within(16, 1)
     margin: float = _within(0.0, 0)

@@ -39,10 +39,11 @@ def load_config(name: str | Path, overrides: Sequence[str] = (), default_out_dir
     if config.init_from:
         from .sources import open_source
 
-        brought = open_source(config.init_from).settings
-        before, config = flatten(config), _build(stated | brought | overridden)
+        source = open_source(config.init_from)
+        before, config = flatten(config), _build(stated | source.settings | overridden)
         if replaced := [key for key, value in flatten(config).items() if key in stated and value != before[key]]:
             say(f"{config.init_from} brings its own {', '.join(replaced)}.")
+        source.check(config)
     check(config)
     config.out_dir = (
         config.out_dir or default_out_dir or f"runs/{path.stem}-{config.precision.recipe}-seed{config.seed}"
@@ -88,7 +89,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _refuse_deep_nesting(text: str) -> None:
-    """The C parser recurses, so it must not see a file of nothing but opening brackets. Events come without recursion."""
+    """The C parser recurses, so it must not see endless opening brackets. Events come without recursion."""
     depth = 0
     for count, event in enumerate(yaml.parse(text)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

@@ -18,6 +18,7 @@ from .tokenizer import Tokenizer
 
 _CHECKED_AT_START = 1 << 28  # Tokens. Those past it are checked when a batch reads them.
 _PREFETCHED_BATCHES = 4
+_ENDLESS = 1 << 52  # Windows. Grain's own infinity overflows its arithmetic on lengths.
 
 
 def token_files(config: Config, tokenizer: Tokenizer, cache: Path) -> list[TokenFile]:
@@ -86,7 +87,7 @@ class Dataset:
     def training(self, mesh: Mesh, done: int = 0) -> grain.DatasetIterator[jax.Array]:
         """The endless batches after the first `done`. They depend on the seed, not on the mesh or the hosts."""
         order = grain.MapDataset.range(self.train_windows).shuffle(self._seed).repeat()
-        batches = order.batch(self._batch_size, batch_fn=np.array)[done:]
+        batches = order[done * self._batch_size : _ENDLESS].batch(self._batch_size, batch_fn=np.array)
         placed = batches.map(lambda windows: self._on_devices(windows, mesh))
         return iter(placed.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCHED_BATCHES)))
 

@@ -1,4 +1,4 @@
-"""The guard's decisions. They follow from the steps' results alone, so every process and every resume makes the same."""
+"""The guard's decisions. They follow from the steps' results alone, so every process and every resume agrees."""
 
 import dataclasses
 import math

@@ -42,7 +42,7 @@ def _connect(config: DistributedConfig) -> None:
     problem = "Not every process reached" if config.process_index == 0 else "Could not reach all processes through"
     message = (
         f"error: {problem} {where} within {config.timeout} s.\n"
-        "Start every process with the same address and count, check that the port is open, or raise distributed.timeout."
+        "Start every process with the same address and count, check the port, or raise distributed.timeout."
     )
     # JAX's own timeout aborts the process with a C++ stack trace, so ours comes first.
     timer = threading.Timer(config.timeout, _exit_now, (message, UserError.exit_status))

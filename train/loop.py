@@ -106,7 +106,7 @@ class Trainer:
             )
         self.display.say(f"The run in {self.folder.path} is already at step {done}. Raise steps to continue it.")
 
-    def _load_state(self) -> tuple[int, dict[str, Any]]:
+    def load_state(self) -> tuple[int, dict[str, Any]]:
         """Takes the newest checkpoint, or the first weights. Returns its step and the guard's memory."""
         config = self.config
         if not self.checkpoints.steps():
@@ -134,7 +134,7 @@ class Trainer:
         return jax.make_array_from_callback((), NamedSharding(self.mesh, PartitionSpec()), lambda _: np.False_)
 
     def _resume(self) -> int:
-        config, (done, memory) = self.config, self._load_state()
+        config, (done, memory) = self.config, self.load_state()
         self.guard.memory = Memory(**memory)
         weights = sum(
             leaf.size for path, leaf in jax.tree.leaves_with_path(self.state.model) if "fp8_" not in str(path)
@@ -242,7 +242,7 @@ class Trainer:
             if step >= (self.guard.memory.suspect_since or result.step):  # The last step of a run that was extended.
                 self.checkpoints.set_aside(step, "diverged")
         del self.state  # The devices have no room for two.
-        done, memory = self._load_state()
+        done, memory = self.load_state()
         self.guard.rolled_back(result, done, memory)
         self._go_to(done)
         return done

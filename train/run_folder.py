@@ -88,7 +88,7 @@ class RunFolder:
             before = record["config"]
             raise UserError(
                 f"{self.path} holds a different run, on other tokens (data.path={before['data.path']}, "
-                f"data.tokenizer={before['data.tokenizer']}).\nChoose another out_dir; init_from can start from this run."
+                f"data.tokenizer={before['data.tokenizer']}).\nChoose another out_dir. init_from takes its weights."
             )
 
     def claim(self, config: Config, fingerprint: str, tokenizer: Tokenizer, device: str) -> None:

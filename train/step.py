@@ -169,7 +169,7 @@ def make_eval_step(mesh: Mesh, bf16: Collection[str], microbatches: int = 1) -> 
 
 
 def abstract_step(config: Config, devices: Sequence[jax.Device]) -> tuple[Any, tuple[TrainState, Any]]:
-    """The train step and its arguments as shapes: `step.lower(*arguments).compile()` needs no data and no real device."""
+    """The train step and its arguments as shapes: `step.lower(*arguments).compile()` needs no data or real device."""
     mesh = make_mesh(config, devices)
     shape = (config.data.batch_size, config.data.seq_len + 1)
     batch = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, TOKENS))

@@ -81,7 +81,7 @@ class TokenFile:
     vocab_size: int
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """[len(starts), length] tokens. The mapping ends with the call, so touched pages do not pile up in the process."""
+        """[len(starts), length] tokens. The mapping ends with the call, so touched pages do not pile up."""
         mapped = np.memmap(self.path, self.dtype, "r", self.offset, (self.count,)).view(np.ndarray)
         windows = np.stack([mapped[start : start + length] for start in starts])
         if windows.min() < 0 or windows.max() >= self.vocab_size:

@@ -12,7 +12,13 @@ import numpy as np
 
 from .errors import UserError
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +28,7 @@ class Tokenizer:
     vocab_size: int = 256
     end_of_text: int | None = None
     path: Path | None = None
-    backend: Any = None  # A tokenizers.CompiledTokenizer.
+    backend: Any = None  # From the tokenizers library.
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's tokens, with no special token added."""
@@ -64,9 +70,9 @@ def load_tokenizer(name: str | None) -> Tokenizer:
     try:
         path = _locate(name)
         definition = path.read_text(encoding="utf-8-sig")
-        editable = tokenizers.Tokenizer.from_str(definition)
-        editable.padding = editable.truncation = None
-        backend = editable.compile()
+        unlimited = json.loads(definition) | {"padding": None, "truncation": None}
+        backend: Any = tokenizers.Tokenizer.from_str(json.dumps(unlimited))
+        backend = backend.compile() if hasattr(backend, "compile") else backend  # From tokenizers 1.0 on.
         settings = path.with_name(FILES[1])
         eos = json.loads(settings.read_text(encoding="utf-8-sig")).get("eos_token") if settings.exists() else None
     except Exception as error:  # The hub's client and the Rust parser share no narrower class.

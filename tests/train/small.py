@@ -4,12 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from fp8jax_train.config_file import load_config
 from fp8jax_train.metrics import read_rows
 
 SCRIPT = Path(__file__).parents[2] / "train" / "train.py"
+PATIENCE = 400
+ONE_CPU = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=1"}
 KEYS = (
     "steps=12",
     "log_every=1",
@@ -33,29 +36,22 @@ def config(*keys):
     return load_config("tiny", [*KEYS, *keys])
 
 
-def environment(devices=1):
-    return os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
-
-
-def start(*keys, devices=1, **options):
-    command = [sys.executable, SCRIPT, "tiny", *KEYS, *keys]
+def start(*keys, signal_at=None, pause=0):
+    """A trainer in a process of its own. With `signal_at`, a (step, signal), it is sent that signal at that step."""
+    entry = [SCRIPT] if signal_at is None else ["-m", "tests.train.signalled", *map(str, (*signal_at, pause))]
+    command = [sys.executable, *entry, "tiny", *KEYS, *keys]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, env=environment(devices), **pipes | options)
+    process = subprocess.Popen(command, env=os.environ | ONE_CPU, cwd=SCRIPT.parents[1], **pipes)
+    watchdog = threading.Timer(PATIENCE, process.kill)  # A hang fails its test, and leaves no process behind.
+    watchdog.daemon = True
+    watchdog.start()
+    return process
 
 
 def finish(process, status=0):
-    output = process.communicate(timeout=300)[0]
+    output = process.communicate()[0]
     assert process.returncode == status, output
     return output
-
-
-def read_until(process, text):
-    seen = []
-    for line in process.stdout:
-        seen.append(line)
-        if text in line:
-            return
-    raise AssertionError(f"The trainer never said {text!r}:\n{''.join(seen)}")
 
 
 def rows(folder):

@@ -122,6 +122,11 @@ def test_batches_are_shuffled_by_seed_and_resume_on_any_mesh(tmp_path):
     assert not np.array_equal(take(counting(tmp_path, [2000], "seed=1").training(mesh), 1), batches[:1])
 
 
+def test_a_batch_of_one(tmp_path):
+    dataset, mesh = counting(tmp_path, [2000], "data.batch_size=1"), one_device_mesh()
+    np.testing.assert_array_equal(take(dataset.training(mesh, done=2), 1), take(dataset.training(mesh), 3)[2:])
+
+
 @pytest.fixture
 def words(tmp_path):
     vocabulary = {"?": 0, "<end>": 1, "to": 2, "be": 3, "or": 4, "not": 300}

@@ -1,0 +1,32 @@
+import os
+from unittest import mock
+
+import jax
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+
+@pytest.fixture(scope="session")
+def compiled_steps(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="module")
+def quick_compiles(compiled_steps):
+    """These models are so small that compiling is all their cost. So compile each once, and optimize little."""
+    options = {
+        "jax_compilation_cache_dir": compiled_steps,
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_disable_most_optimizations": True,
+    }
+    before = {name: jax.config.values[name] for name in options}
+
+    def use(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    use(options)
+    with mock.patch.dict(os.environ, {name.upper(): str(value) for name, value in options.items()}):
+        yield
+    use(before)
