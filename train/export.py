@@ -1,5 +1,6 @@
 """`fp8jax export` and `fp8jax quantize`: a model in, a Hugging Face folder out."""
 
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -44,8 +45,6 @@ def _layout(model: "Pretrained", recipe: str, static: bool, block_size: int | No
 
 def _identity(model: "Pretrained", layout: Layout | None, **options: Any) -> dict[str, Any]:
     """It is published with the model, so it holds a digest of the source's path, and not the path."""
-    from hashlib import sha256
-
     path = Path(model.name).expanduser()
     source = sha256(bytes(path.resolve())).hexdigest()[:16] if path.exists() else model.name
     return {"source": source, "layout": layout and layout.describe([])} | options

@@ -70,7 +70,7 @@ def continuation(
     count: int,
     sampling: Sampling,
     vocab_size: int,
-    stops: Collection[int] = (),
+    stops: Collection[int | None] = (),
 ) -> Iterator[int]:
     """Up to `count` tokens below `vocab_size`: an embedding may have more rows than its tokenizer has tokens."""
     tokens, rng = list(prompt), np.random.default_rng(sampling.seed)

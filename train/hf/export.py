@@ -11,11 +11,12 @@ import numpy as np
 
 import fp8jax
 
+from ..tokenizer import FILES as TOKENIZER_FILES
 from ..tokenizer import Tokenizer
 from .architecture import describe
 from .calibration import Measured
 from .layouts import PER_TENSOR, Layout
-from .location import CONFIG, TOKENIZER_FILES
+from .location import CONFIG
 from .names import ENDS, MODULES, NORMS, in_layer, modules, split
 from .pretrained import Pretrained
 from .shards import write_shards

@@ -8,15 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..tokenizer import FILES as TOKENIZER_FILES
 
 CONFIG = "config.json"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
 _MAX_JSON_BYTES = 50_000_000
 _WHAT_IS_A_MODEL = "Give the out_dir of a run, a Hugging Face folder, or a hub name such as HuggingFaceTB/SmolLM2-135M."
 
@@ -58,10 +52,11 @@ class Location:
 
     def _download(self, files: Sequence[str], revision: str | None) -> Path:
         import huggingface_hub
+        from huggingface_hub.utils import disable_progress_bars
 
         # Only weights are worth a progress bar.
         try:
-            with contextlib.nullcontext() if revision else huggingface_hub.utils.disable_progress_bars():
+            with contextlib.nullcontext() if revision else disable_progress_bars():
                 return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=list(files)))
         except Exception as error:  # The client lets its HTTP library's errors through, and that library has changed.
             raise UserError(_explain(self.name, error)) from error

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,6 +25,7 @@ from ..sources import Reader, RunSource, open_source
 from ..tokenizer import Tokenizer, load_tokenizer
 from .location import read_json
 from .source import HuggingFaceSource
+from .windows import first_windows
 
 STORED = "stored"  # In place of a recipe: an FP8 model as its files have it.
 
@@ -39,7 +38,7 @@ class Pretrained:
         self.name, self.source, self.mesh = name, source, one_device_mesh()
         self.hub = source if isinstance(source, HuggingFaceSource) else None
         self.run = source.config if isinstance(source, RunSource) else None
-        self.layout = self.hub and self.hub.layout
+        self.layout = self.hub.layout if self.hub else None
         settings = source.settings
         self.tokenizer_name: str | None = tokenizer or settings.get("data.tokenizer")
         self.config = config_from_dict(settings | {"model.dtype": dtype, "data.seq_len": 1}).model
@@ -81,26 +80,9 @@ class Pretrained:
             raise UserError(f"{what}, longer than the model's context of {self.context} tokens. Shorten it.")
 
     def windows(self, paths: Sequence[str], seq_len: int | None, max_tokens: int, text_field: str) -> np.ndarray:
-        """[count, seq_len + 1] tokens from the start of the data. Each token but the first is a target once."""
-        from ..data import token_files
-
         length = seq_len or min(self.context, self.run.data.seq_len if self.run else 512)
         self.check_length(length, f"--seq-len is {length}")
-        config = Config(model=self.config)
-        config.data.path, config.data.text_field, config.data.tokenizer = list(paths), text_field, self.tokenizer_name
-        if raw := [path for path in paths if path.lower().endswith(".bin")]:
-            raise UserError(f"{raw[0]} is raw, so it does not say what it holds. Give text, or tokens as a .npy file.")
-        length, pieces = min(length, max_tokens), []
-        wanted = -(-max_tokens // length) * length + 1
-        with tempfile.TemporaryDirectory() as cache:
-            for file in token_files(config, self.tokenizer, Path(cache)):
-                if count := min(file.count, wanted - sum(map(len, pieces))):
-                    pieces.append(file.read(np.array([0]), count)[0])
-        if (targets := sum(map(len, pieces)) - 1) < 1:
-            raise UserError(f"{', '.join(paths)} holds less than two tokens. Give more text.")
-        length = min(length, targets)
-        tokens = np.concatenate(pieces).astype(np.int32)
-        return np.lib.stride_tricks.sliding_window_view(tokens, length + 1)[::length].copy()
+        return first_windows(paths, self.tokenizer, self.config.vocab_size, length, max_tokens, text_field)
 
     @functools.cached_property
     def read(self) -> Reader:
@@ -120,15 +102,17 @@ class Pretrained:
     def _empty_block(self) -> Block:
         return self._template(lambda config: Block(config, nnx.Rngs(0)))
 
-    def _placed(self, array: np.ndarray, spec: PartitionSpec = PartitionSpec()) -> jax.Array:  # noqa: B008
-        return jax.device_put(array, NamedSharding(self.mesh, spec))
+    def _placed(self, array: np.ndarray, spec: PartitionSpec | None = None) -> jax.Array:
+        return jax.device_put(array, NamedSharding(self.mesh, spec or PartitionSpec()))
 
     def _filled(self, template: Any, prefix: str, dtype: Any) -> Any:
+        """Reads what `template` still lacks. Blocks are replicated; the two tables keep the spec that `embed` takes."""
+
         def fill(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
             if isinstance(leaf, jax.Array):
                 return leaf
             name = prefix + jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
-            return self._placed(self.weight(name).astype(dtype), leaf.sharding.spec if not prefix else PartitionSpec())
+            return self._placed(self.weight(name).astype(dtype), None if prefix else leaf.sharding.spec)
 
         return jax.tree.map_with_path(fill, template)
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ..config import Config, architecture
 from ..console import say
 from ..sources import Reader
+from ..tokenizer import FILES as TOKENIZER_FILES
 from .architecture import read_architecture
 from .checkpoint import Checkpoint
 from .layouts import read_layout
-from .location import CONFIG, TOKENIZER_FILES, Location, read_json
+from .location import CONFIG, Location, read_json
 from .shards import Shards
 
 if TYPE_CHECKING:

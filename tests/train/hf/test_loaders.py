@@ -1,0 +1,96 @@
+"""Against transformers and compressed-tensors, which tests/hub-requirements.txt installs."""
+
+import json
+
+import numpy as np
+import pytest
+
+from fp8jax_train.hf.architecture import describe, read_architecture
+from fp8jax_train.hf.decoding import encode_prompt
+from fp8jax_train.hf.forward import Forward, logits
+from fp8jax_train.hf.pretrained import opened
+from tests.train.hf.folders import BASE, FAMILIES, TEXT, byte_windows, config_of, dequantized, make_folder
+
+pytestmark = pytest.mark.hub
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    pytest.importorskip("torch")
+    return pytest.importorskip("transformers")
+
+
+def load(transformers, folder):
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
+    assert not any(info.values())
+    return model.requires_grad_(False)
+
+
+def their_output(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(tokens := torch.tensor(tokens).long(), labels=tokens)
+
+
+def our_logits(folder, tokens):
+    with opened(str(folder), "fp32") as model:
+        return np.asarray(logits(model.ends, Forward(model.config).hidden(model.ends, model.blocks("bf16"), tokens)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_as_transformers_saves_it(family, transformers, tmp_path):
+    theirs, tokens = load(transformers, make_folder(tmp_path / "made", **FAMILIES[family])), byte_windows(2, 39)
+    theirs.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
+    np.testing.assert_allclose(our_logits(tmp_path / "saved", tokens), their_output(theirs, tokens).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_config_written_for_a_run_means_the_same(family, transformers, tmp_path):
+    folder, tokens = make_folder(tmp_path / "model", **FAMILIES[family]), byte_windows(2, 39)
+    before = their_output(load(transformers, folder), tokens).logits
+    (folder / "config.json").write_text(json.dumps(describe(read_architecture(BASE | FAMILIES[family], "").model, 48)))
+    np.testing.assert_allclose(their_output(load(transformers, folder), tokens).logits, before, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "export",
+        "export --recipe current",
+        "export --recipe rowwise",
+        "quantize --recipe block --keep-worst 1",
+        "quantize --recipe current --static --keep-worst 1",
+        "quantize --recipe rowwise --static",
+    ],
+)
+def test_transformers_loads_each_export(command, transformers, qwen, text, tmp_path, output):
+    out, (name, *options) = tmp_path / "out", command.split()
+    data = ("--data", text, "--seq-len", 32, "--max-tokens", 1024)
+    output(name, qwen, "--out", out, *options, *(data if "--static" in options else ()))
+    recipe = "stored" if "quantization_config" in config_of(out) else "bf16"
+    ours = json.loads(output("eval", out, *data, "--recipe", recipe, "--json"))["recipes"][recipe]["loss"]
+    theirs = load(transformers, out)
+    assert float(their_output(theirs, byte_windows(32, 32)).loss) == pytest.approx(ours, rel=5e-3)
+    # A random model's loss says little, so the weights that the loader ends up with are compared too.
+    held, expected = theirs.state_dict(), dequantized(out)
+    for key in (key for key in expected if not key.endswith("_scale_inv")):
+        np.testing.assert_allclose(held[key].float(), expected[key], rtol=1e-6, err_msg=key)
+    assert transformers.AutoTokenizer.from_pretrained(out)(TEXT).input_ids == list(TEXT.encode())
+
+
+def test_smollm2_logits_tokens_and_export(transformers, tmp_path, output):
+    sentence = "The capital of France is Paris, and the capital of Italy is Rome. 12 cafés serve tea there."
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(sentence).input_ids
+    with opened(SMOLLM2) as model:
+        assert encode_prompt(model.tokenizer, sentence) == tokens
+    exact = their_output(load(transformers, SMOLLM2), [tokens])
+    np.testing.assert_allclose(our_logits(SMOLLM2, np.array([tokens])), exact.logits, atol=1e-3)
+
+    output("export", SMOLLM2, "--out", tmp_path / "fp8", "--recipe", "block")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "fp8")(sentence).input_ids == tokens
+    loss = their_output(load(transformers, tmp_path / "fp8"), [tokens]).loss
+    assert float(loss) == pytest.approx(float(exact.loss), rel=0.03)
+    assert "Rome" in output("generate", tmp_path / "fp8", "--prompt", sentence.split(" Rome")[0], "--max-tokens", 2)
