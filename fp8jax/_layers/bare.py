@@ -23,6 +23,8 @@ def why_left_alone(module: Any, methods: Iterable[Any], matrices: Sequence[str])
     """What to report of a module that is no stock layer, and has the parameters `matrices`. None if nothing."""
     if products := bare_products(methods):
         return products
+    if type(module).__module__.startswith("flax.nnx.bridge"):
+        return "wraps a module of Flax's other API, which needs that API's own convert"
     if matrices and _package(type(module)) not in _LIBRARIES:
         return f"holds {', '.join(matrices)} outside any stock layer"
     return None

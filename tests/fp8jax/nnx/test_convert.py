@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
@@ -250,7 +251,6 @@ def test_shardings_stay_and_state_is_placed_with_its_stack():
 
 
 def test_a_linen_model_is_sent_to_its_own_convert():
-    from flax import linen as nn
-
+    assert "Flax's other API" in convert(nnx.bridge.ToNNX(nn.Dense(8))).skipped[""]
     with pytest.raises(TypeError, match=r"fp8jax\.linen"):
         convert(nn.Dense(8))

@@ -1,0 +1,71 @@
+"""What `fp8jax.nnx.convert` adds to the time to trace and compile a training step of a 12-layer Transformer.
+
+python -m benchmarks.conversion_compile
+"""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+import fp8jax
+from benchmarks.record import record
+from benchmarks.stock_models import Transformer
+from pallas_kernels import h100
+
+LAYERS, WIDTH, VOCABULARY, BATCH, CONTEXT = 12, 1024, 8192, 8, 512
+RECIPES = ("current", "delayed")
+
+
+def processor_seconds() -> float:
+    """Of all threads, and of ptxas. Unlike the clock, this does not depend on the number of cores."""
+    return sum(os.times()[:4])
+
+
+def seconds_to_compile(target: str, recipe: str, scan: bool, layers: int = LAYERS) -> float:
+    tx = fp8jax.optim.with_scales(optax.adamw(1e-3))
+
+    def make() -> nnx.Module:
+        model = Transformer(VOCABULARY, WIDTH, layers, CONTEXT, scan, nnx.Rngs(0))
+        if recipe != "bf16":
+            fp8jax.nnx.convert(model, recipe)
+        return model
+
+    def loss(model: Transformer, tokens: jax.Array) -> jax.Array:
+        logits = model(tokens[:, :-1]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    def step(model: Any, state: Any, tokens: jax.Array) -> Any:
+        updates, state = tx.update(jax.grad(loss)(model, tokens), state, model)
+        return optax.apply_updates(model, updates), state
+
+    model = jax.eval_shape(make)
+    args = model, jax.eval_shape(tx.init, model), jax.ShapeDtypeStruct((BATCH, CONTEXT + 1), jnp.int32)
+    jax.clear_caches()
+    start = processor_seconds()
+    (h100.lower(step, *args) if target == "h100" else jax.jit(step).lower(*args)).compile()
+    return processor_seconds() - start
+
+
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    figures: dict[str, Any] = {}
+    for target in ["cpu", *(["h100"] if h100.available() else [])]:
+        seconds_to_compile(target, "bf16", scan=True, layers=1)  # starts the compiler
+        for scan in (False, True):
+            seconds = {recipe: seconds_to_compile(target, recipe, scan) for recipe in ("bf16", *RECIPES)}
+            name = f"{target}, {'scanned' if scan else 'unrolled'}"
+            figures[name] = {
+                recipe: {"seconds": round(time, 1), "over_stock": round(time / seconds["bf16"], 2)}
+                for recipe, time in seconds.items()
+            }
+            print(name, figures[name], flush=True)
+    method = "processor time of one trace and compile, measured on a CPU; the H100 is compiled for, without autotuning"
+    record("conversion_compile", method, figures)
+
+
+if __name__ == "__main__":
+    main()
