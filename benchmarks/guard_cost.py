@@ -34,8 +34,8 @@ class Stepper:
     def seconds(self) -> tuple[float, float]:
         wall, cpu = time.perf_counter(), time.process_time()
         self.state, output = jax.block_until_ready(self.step(self.state, self.batch))
-        loss, grad_norm, health = jax.device_get(output)
-        result = Result(1, float(loss), float(grad_norm), health, used_fp8=True)
+        output = jax.device_get(output)
+        result = Result(1, float(output.loss), float(output.grad_norm), output.health, used_fp8=True)
         self.guard.watch_layers(result)
         self.guard.has_diverged(result)
         return time.perf_counter() - wall, time.process_time() - cpu

@@ -47,7 +47,7 @@ def main() -> None:
                 file.writelines([megabyte] * size)
             figures[f"{size} MB"] = pool.apply(measure, (text,))
     method = (
-        f"Measured on a CPU, pinned to one core: tokenizing the text into bytes, then {BATCHES} shuffled batches of each "
+        f"Measured on a CPU, pinned to one core: tokenizing into bytes, then {BATCHES} shuffled batches of each "
         "shape (sequences × tokens), placed on the device. The file is in the page cache. Memory includes JAX."
     )
     record("loader", method, figures)

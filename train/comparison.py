@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import signal
 import statistics
 import subprocess
 import sys
@@ -106,7 +107,7 @@ def parse_threshold(text: str) -> float:
 
 
 def _read_run(config: Config) -> Run:
-    rows, events = (read_rows(Path(config.out_dir) / name) for name in ("metrics.jsonl", "events.jsonl"))
+    rows, events = (read_rows(RunFolder(config.out_dir).path / name) for name in ("metrics.jsonl", "events.jsonl"))
     finished = rows and rows[-1]["step"] == config.steps and rows[-1].get("val_loss") is not None
     return Run(config.seed, rows, events, rows[-1]["val_loss"] if finished else math.nan)
 
@@ -122,11 +123,20 @@ def _check_reusable(config: Config) -> None:
             raise UserError(f"{config.out_dir} was trained with {key}={before}, not {value}. Choose another out_dir.")
 
 
-def _train(name: str, overrides: Sequence[str]) -> None:
+def _train(config: Config, name: str, overrides: Sequence[str]) -> None:
     """In a process of its own, so that each run's peak memory is its own."""
     script = Path(__file__).with_name("train.py")
-    status = subprocess.run([sys.executable, script, "--", name, *overrides], check=False).returncode
-    if status not in (0, 1):  # 1 is a run that diverged, which the report shows.
+    trainer = subprocess.Popen([sys.executable, script, "--", name, *overrides])
+    previous = signal.signal(signal.SIGTERM, lambda *_: trainer.terminate())
+    try:
+        status = trainer.wait()
+    except KeyboardInterrupt:  # The terminal sent it to the trainer too, which is now saving.
+        status = max(trainer.wait(), 128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    events = _read_run(config).events
+    has_diverged = status == 1 and events and events[-1]["event"] == "stop"  # The report shows such a run.
+    if status and not has_diverged:
         raise RunStopped("The comparison did not finish. The same command goes on from here.", max(status, 2))
 
 
@@ -152,7 +162,7 @@ def run_comparison(
         is_finished = not math.isnan(_read_run(config).val_loss)
         say(f"[{index + 1}/{len(planned)}] {config.out_dir}{': finished earlier' if is_finished else ''}")
         if not is_finished or index == 0:  # The trainer notices if the data has changed since.
-            _train(name, keys)
+            _train(config, name, keys)
     records = [record for config, _ in planned if (record := RunFolder(config.out_dir).record())]
     if len({record["data"] for record in records}) != 1:
         raise UserError(f"The runs in {folder} did not all train on the same data. Choose another out_dir.")

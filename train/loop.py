@@ -23,7 +23,7 @@ from .model import kept_in_bf16, layer_names
 from .progress import Display, Meter
 from .run_folder import RunFolder
 from .sources import open_source
-from .step import StepOutput, TrainState, abstract_state, initial_state, learning_rate, make_eval_step, make_train_step
+from .step import StepOutput, TrainState, abstract_state, initial_state, make_eval_step, make_train_step
 from .stop_signal import StopSignal
 from .tokenizer import load_tokenizer
 from .weights import load_model
@@ -119,16 +119,17 @@ class Trainer:
             restored = self.checkpoints.restore(template.model, template.optimizer)
         except CheckpointError as error:
             raise UserError(f"{error}\nTo start again, choose another out_dir.") from error
-        if restored.config["precision"] != dataclasses.asdict(config.precision):
-            was = restored.config["precision"]["recipe"]
-            self.display.say(f"The precision has changed: from {was} as saved, to {config.precision.recipe} as given.")
+        memory, was = restored.extra["guard"], restored.config["precision"]["recipe"]
+        if was != config.precision.recipe:
+            self.display.say(f"The recipe changes from {was} to {config.precision.recipe}, in every layer.")
+            memory |= {"bf16_layers": {}, "strikes": {}}
 
         def refit(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
             return fp8jax.adapt_state(leaf, self.recipe) if "fp8_scales" in jax.tree_util.keystr(path) else leaf
 
         with jax.set_mesh(self.mesh):
             self.state = TrainState(jax.tree.map_with_path(refit, restored.model), restored.optimizer, self._go_on())
-        return restored.step, restored.extra["guard"]
+        return restored.step, memory
 
     def _go_on(self) -> jax.Array:
         return jax.make_array_from_callback((), NamedSharding(self.mesh, PartitionSpec()), lambda _: np.False_)
@@ -168,6 +169,7 @@ class Trainer:
 
     def _start(self, step: int) -> Running:
         bf16, compiled = self.guard.bf16_layers(step), self.train_step.cache_info().currsize
+        self.meter.resume()
         output = self.dispatch(step, next(self._batches), bf16)
         if self.train_step.cache_info().currsize > compiled:
             self.meter.pause()
@@ -185,8 +187,8 @@ class Trainer:
             # A save or an evaluation needs this step's state, which the next step would consume.
             needs_state = saving or self._is_due(current.step, config.eval_every)
             running = None if needs_state else self._start(current.step + 1)
-            loss, grad_norm, health = jax.device_get(current.output)
-            result = Result(current.step, float(loss), float(grad_norm), health, current.used_fp8)
+            output = jax.device_get(current.output)
+            result = Result(current.step, float(output.loss), float(output.grad_norm), output.health, current.used_fp8)
             self.meter.tick()
 
             retry = self.guard.wants_retry(result)
@@ -200,7 +202,7 @@ class Trainer:
                 done, running, owes_checkpoint = self._roll_back(result), None, False
                 continue
             done = result.step
-            self._log(result)
+            self._log(result, float(output.learning_rate))
             # While the loss looks wrong, the checkpoint waits for the guard's verdict.
             owes_checkpoint = saving and not self.guard.is_healthy and done < config.steps
             if saving and not owes_checkpoint:
@@ -208,15 +210,13 @@ class Trainer:
                 if stopping and done < config.steps:
                     raise RunStopped(f"Stopped and saved at step {done}. The same command resumes.", 128 + stop.number)
 
-    def _log(self, result: Result) -> None:
+    def _log(self, result: Result, learning_rate: float) -> None:
         self.display.advance(result)
         evaluating = self._is_due(result.step, self.config.eval_every)
         if not (evaluating or self._is_due(result.step, self.config.log_every)):
             return
         bf16 = self.guard.bf16_layers(result.step)
-        row = self.meter.row(result) | {"bf16_layers": len(bf16)}
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):  # Not behind the running step.
-            row["learning_rate"] = float(learning_rate(self.config)(result.step - 1))
+        row = self.meter.row(result) | {"learning_rate": learning_rate, "bf16_layers": len(bf16)}
         if evaluating:
             losses = [self.eval_step(bf16)(self.state.model, batch) for batch in self.dataset.validation(self.mesh)]
             row["val_loss"] = float(np.mean(jax.device_get(losses), dtype=np.float64))

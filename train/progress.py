@@ -1,5 +1,6 @@
 """How a run is going: the rows of metrics.jsonl, and the progress bar."""
 
+import math
 import resource
 import sys
 import time
@@ -32,6 +33,9 @@ class Meter:
     def pause(self) -> None:
         self._last = None
 
+    def resume(self) -> None:
+        self._last = self._last or time.perf_counter()
+
     def tick(self) -> None:
         """Marks the end of a step."""
         now = time.perf_counter()
@@ -43,10 +47,8 @@ class Meter:
         config = self._config
         tokens_per_step = config.data.batch_size * config.data.seq_len
         row: dict[str, Any] = {"step": result.step, "loss": result.loss, "grad_norm": result.grad_norm}
-        if self._steps:
-            row["tokens_per_second"] = rate = tokens_per_step * self._steps / self._seconds
-            flops = rate * config.model.flops_per_token(config.data.seq_len)
-            row["tflops_per_device"] = flops / jax.device_count() / 1e12
+        row["tokens_per_second"] = rate = tokens_per_step * self._steps / self._seconds if self._steps else math.nan
+        row["tflops_per_device"] = rate * config.model.flops_per_token(config.data.seq_len) / jax.device_count() / 1e12
         row["peak_memory_bytes"] = peak_memory_bytes()
         if result.health is not None:
             row["health"] = {
@@ -91,5 +93,5 @@ class Display:
             return
         parts = [f"step {row['step']}/{self._steps}", f"loss {row['loss']:.4f}"]
         parts += [f"val_loss {row['val_loss']:.4f}"] if "val_loss" in row else []
-        parts += [f"{row['tokens_per_second']:,.0f} tokens/s"] if "tokens_per_second" in row else []
+        parts += [f"{row['tokens_per_second']:,.0f} tokens/s"] if row["tokens_per_second"] > 0 else []
         self.say("  ".join(parts))

@@ -27,6 +27,7 @@ class TrainState(NamedTuple):
 class StepOutput(NamedTuple):
     loss: jax.Array
     grad_norm: jax.Array
+    learning_rate: jax.Array
     health: jax.Array | None  # [projections, (input, weight, gradient), (amax, saturated, flushed, nonfinite)]
 
 
@@ -153,7 +154,9 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
             (updates, optimizer), halted = tx.update(gradients, state.optimizer, weights), state.halted
         health = _health(nnx.merge(graph, gradients)) if config.tracks_health else None
         model = nnx.merge(graph, optax.apply_updates(weights, updates))
-        return TrainState(model, optimizer, halted), StepOutput(loss, grad_norm, health)
+        (_, updates_so_far), *_ = optax.tree.get_all_with_path(state.optimizer, "count")
+        rate = jnp.asarray(learning_rate(config)(updates_so_far))
+        return TrainState(model, optimizer, halted), StepOutput(loss, grad_norm, rate, health)
 
     return _on(mesh, train_step, donate_argnums=0)
 

@@ -1,4 +1,4 @@
-"""`python -m tests.train.signalled STEP SIGNAL SECONDS ARGUMENTS...`: a trainer that is sent a signal at a known step."""
+"""`python -m tests.train.signalled STEP SIGNAL SECONDS ARGUMENTS...`: a trainer that gets a signal at one step."""
 
 import os
 import sys

@@ -122,6 +122,14 @@ def test_batches_are_shuffled_by_seed_and_resume_on_any_mesh(tmp_path):
     assert not np.array_equal(take(counting(tmp_path, [2000], "seed=1").training(mesh), 1), batches[:1])
 
 
+def test_a_bad_token_past_the_first_check_is_named_when_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("fp8jax_train.data._CHECKED_AT_START", 0)
+    np.save(tmp_path / "a.npy", np.where(np.arange(400) == 100, 999, 0))
+    dataset = Dataset(*files_of(tmp_path, tmp_path / "a.npy"))
+    with pytest.raises(UserError, match="position 100: token 999"):
+        take(dataset.training(one_device_mesh()), 2)
+
+
 def test_a_batch_of_one(tmp_path):
     dataset, mesh = counting(tmp_path, [2000], "data.batch_size=1"), one_device_mesh()
     np.testing.assert_array_equal(take(dataset.training(mesh, done=2), 1), take(dataset.training(mesh), 3)[2:])
