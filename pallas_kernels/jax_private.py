@@ -22,6 +22,17 @@ def map_ptx(code: str, *arrays: Any) -> Any:
     return first._pointwise(first._lift_fast_instr(instruction), *others)
 
 
+def splat_ptx(code: str, shape: tuple[int, ...], layout: Any) -> Any:
+    """A register array whose elements are all the float32 `$0` of PTX that LLVM may neither move nor share."""
+    from jax._src.lib.mlir import ir
+    from jax._src.lib.mlir.dialects import llvm
+    from jax.experimental.mosaic import gpu
+
+    return gpu.FragmentedArray.splat(
+        llvm.inline_asm(ir.F32Type.get(), [], code, "=f", has_side_effects=True), shape, layout
+    )
+
+
 def _variance_unchecked() -> AbstractContextManager[Any]:
     """Inside it, Pallas does not ask which of shard_map's axes each value differs over."""
     from jax._src import config

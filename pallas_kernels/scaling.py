@@ -48,6 +48,11 @@ def row_counts(wide: Array, scaled: Array, dtype: DTypeLike) -> list[Array]:
     return [((total >> (field * _FIELD_BITS)) & (2**_FIELD_BITS - 1)).astype(jnp.float32) for field in range(3)]
 
 
+def smaller_first(a: Array, b: Array) -> tuple[Array, Array]:
+    """Triton's minimum and maximum would both drop a NaN."""
+    return jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+
+
 @dataclasses.dataclass(frozen=True)
 class Products:
     """Multiplying by two scales, on a GPU or in an interpreter, where the CPU flushes subnormals to zero."""
@@ -63,5 +68,5 @@ class Products:
     def add_scaled(self, total: Array, x: Array, a_scale: Array, b_scale: Array) -> Array:
         """`total + x * a_scale * b_scale`. On the GPU, subnormals hold the product of two tiny scales."""
         if self.interpret:
-            return total + self.times(x, jnp.minimum(a_scale, b_scale), jnp.maximum(a_scale, b_scale))
+            return total + self.times(x, *smaller_first(a_scale, b_scale))
         return total + x * (a_scale * b_scale)

@@ -38,9 +38,8 @@ def doctor(
             say("  An NVIDIA driver is here, but JAX does not use it. Unset JAX_PLATFORMS, or install 'jax[cuda13]'.")
     say(f"Compiling for an absent H100: {'works' if h100.available() else f'needs `{h100.INSTALL}`'}")
     table, path = _tuning.table_for(device.device_kind), _tuning.default_path(device.device_kind)
-    say(
-        f"Tuning table: {f'{path}, {len(table.backends)} layers' if table else 'none; `fp8jax tune` makes one on a GPU'}"
-    )
+    tuned = f"{path}, {len(table.backends)} layers" if table else "none; `fp8jax tune` makes one on a GPU"
+    say(f"Tuning table: {tuned}")
 
     say("xla: every recipe")
     faults = []

@@ -5,6 +5,7 @@ The interpreter cannot run PTX, and a CPU neither saturates nor keeps subnormals
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ..jax_private import map_ptx
+from ..jax_private import map_ptx, splat_ptx
 from ..scaling import BEYOND_FP8, QUOTIENT, RECIPROCAL, Products
 
 MATRIX = plgpu.Layout.WGMMA
@@ -45,6 +46,16 @@ class Arithmetic(Products):
             return x / lax.optimization_barrier(along_rows(scale, x.shape))
         each_row = scale, _ptx(RECIPROCAL, scale), scale * BEYOND_FP8
         return _ptx(QUOTIENT, x, *(along_rows(operand, x.shape) for operand in each_row))
+
+    def clear_for_free(self, accumulator: Any) -> None:
+        """Says again that a new accumulator is zero, so that its first wgmma ignores it instead of reading it.
+
+        ptxas does that only for a zero that is set in the same basic block, and LLVM would share one between blocks.
+        """
+        if not self.interpret:
+            zeros = plgpu.ShapeDtypeStruct(accumulator.shape, jnp.float32, layout=MATRIX)
+            fresh = plgpu.inline_mgpu(return_type=zeros)
+            accumulator[...] = fresh(lambda _: splat_ptx("mov.f32 $0, 0f00000000;", zeros.shape, MATRIX.to_mgpu()))()
 
     def sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x) if self.interpret else _ptx(_SIGMOID, x * -math.log2(math.e))

@@ -11,7 +11,7 @@ from jax.experimental.pallas import triton as pltriton
 from ..jax_private import pallas_call, triton_fp8_dot
 from ..launch import launcher
 from ..plans import TILE, GemmScales, Tiles
-from ..scaling import Products
+from ..scaling import Products, smaller_first
 
 _NEVER = 2**30
 
@@ -52,7 +52,7 @@ def gemm(
         if not scales.along_k:
             by_row = scales is GemmScales.ROW
             pair = (a_scale[rows][:, None], b_scale[columns][None, :]) if by_row else (a_scale[0], b_scale[0])
-            total = products.times(total, jnp.minimum(*pair), jnp.maximum(*pair))
+            total = products.times(total, *smaller_first(*pair))
         out[rows, columns] = total.astype(out_dtype)
 
     return pallas_call(

@@ -86,7 +86,7 @@ def test_one_element(backend):
 
 @needs_mosaic
 def test_an_uneven_share_of_tiles_in_a_short_last_group():
-    check(MOSAIC, "fast", 384, 384, 256, tiles=Tiles(columns=128, stages=3, cluster=1, group=2))
+    check(MOSAIC, "fast", 384, 768, 128, tiles=Tiles(columns=256, stages=3, cluster=1, group=2))
 
 
 @pytest.mark.parametrize("backend", ON_CARD)

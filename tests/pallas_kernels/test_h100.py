@@ -29,6 +29,8 @@ def compiled(function, backend, *arguments):
         assert binary.spilled_bytes == 0, binary.name
         assert not binary.serializes_wgmma, binary.name
         assert binary.count("CALL") == 0, f"{binary.name} has a slow path, such as a division's"
+        assert not re.search(r"FMNMX(?!\.NAN)", binary.sass), f"{binary.name} may drop a NaN"
+        assert not re.search(r"F2FP(?!\.SATFINITE)\S*\.E[45]M[23]\.F32", binary.sass), f"{binary.name} may overflow"
     return binaries
 
 
@@ -40,22 +42,26 @@ def compiled(function, backend, *arguments):
 def test_gemm_runs_on_the_fp8_tensor_cores(backend, case):
     a_block, a_dtype, b_block, b_dtype, out_dtype, promote = CASES[case]
 
+    # Spills have come and gone with the shape: with short loops, no cluster, or a short last group of tiles.
+    m, n, k = (2944, 2816, 896) if case in ("rows by tensor", "runs by runs") else (M, N, K)
+
     def operand(rows, block, dtype):
-        counts = [1 if size == -1 else length // size for size, length in zip(block, (rows, K), strict=True)]
-        return Scaled(jax.ShapeDtypeStruct((rows, K), dtype), jax.ShapeDtypeStruct(counts, F32), block)
+        counts = [1 if size == -1 else length // size for size, length in zip(block, (rows, k), strict=True)]
+        return Scaled(jax.ShapeDtypeStruct((rows, k), dtype), jax.ShapeDtypeStruct(counts, F32), block)
 
     def gemm(backend, a, b):
         return backend.gemm(a, b, out_dtype=out_dtype, promote=promote)
 
-    (binary,) = compiled(gemm, backend, operand(M, a_block, a_dtype), operand(N, b_block, b_dtype))
+    (binary,) = compiled(gemm, backend, operand(m, a_block, a_dtype), operand(n, b_block, b_dtype))
     assert binary.count("QGMMA") >= 4
     assert binary.count("HMMA") == binary.count("HGMMA") == 0
     assert not re.search(r"FMUL\.FTZ|FFMA\.FTZ", binary.sass), "the product of two scales may be subnormal"
     if backend is MOSAIC:
-        assert binary.count("UTMALDG.4D.MULTICAST") and binary.count("UTMASTG")  # noqa: PT018
+        assert bool(binary.count("UTMALDG.4D.MULTICAST")) == (m % 256 == 0)
+        assert binary.count("UTMASTG")
         assert binary.count("USETMAXREG") == 2
     if promote:  # Each product starts from zero, and is added outside the tensor cores.
-        assert re.search(r"QGMMA.*RZ, !UPT", binary.sass)
+        assert len(re.findall(r"QGMMA.*RZ, !UPT", binary.sass)) == binary.count("QGMMA") // 4
 
 
 def abstract(kind):

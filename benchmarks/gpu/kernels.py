@@ -1,0 +1,122 @@
+"""Single kernels: the GEMM against cuBLASLt, and the casts against a copy."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fp8jax import E4M3
+from pallas_kernels.operands import PER_ROW, PER_TENSOR, Block, Scaled
+from pallas_kernels.plans import PER_RUN, PER_TILE, TILE
+from pallas_kernels.sources import Plain, RMSNorm, SwiGLU, SwiGLUGrad
+
+from . import sizes
+from .harness import CUBLAS_FP8, Contender, Result, Work, gaussians, kernel_backend, side_by_side
+
+BF16 = jnp.dtype(jnp.bfloat16)
+FP8_DEVIATION = 64  # About what scaling by the amax leaves of Gaussian data.
+_LAST_AXES = (((1,), (1,)), ((), ()))
+
+
+def gemm(small: bool) -> Iterator[Result]:
+    mosaic, triton = kernel_backend(), kernel_backend("triton")
+
+    def work(shape: sizes.Shape) -> Work:
+        m, k, n = shape
+
+        def inputs() -> tuple:
+            wide = gaussians((m, k), (n, k))
+            scales = {
+                block: [jnp.full(_scale_shape(x.shape, block), 1 / FP8_DEVIATION) for x in wide]
+                for block in (PER_TENSOR, PER_ROW, PER_RUN, PER_TILE)
+            }
+            return wide, [(x * FP8_DEVIATION).astype(E4M3) for x in wide], scales
+
+        def ours(backend: Any, a_block: Block, b_block: Block, promote: bool) -> Contender:
+            def multiply(_: Any, data: list[Array], scales: dict[Block, list[Array]]) -> Array:
+                a, b = Scaled(data[0], scales[a_block][0], a_block), Scaled(data[1], scales[b_block][1], b_block)
+                return backend.gemm(a, b, out_dtype=BF16, promote=promote)
+
+            return Contender(multiply, inputs)
+
+        def cublas(precision: lax.Precision) -> Contender:
+            def multiply(_: Any, data: list[Array], scales: dict[Block, list[Array]]) -> Array:
+                a, b = (
+                    x.astype(BF16) * s.reshape(()).astype(BF16) for x, s in zip(data, scales[PER_TENSOR], strict=True)
+                )
+                return lax.dot_general(a, b, _LAST_AXES, precision)
+
+            return Contender(multiply, inputs, must_call=CUBLAS_FP8)
+
+        contenders = {
+            "fast": ours(mosaic, PER_TENSOR, PER_TENSOR, False),
+            "promoted": ours(mosaic, PER_TENSOR, PER_TENSOR, True),
+            "row": ours(mosaic, PER_ROW, PER_ROW, False),
+            "block": ours(mosaic, PER_RUN, PER_TILE, True),
+            "block wgrad": ours(mosaic, PER_RUN, PER_RUN, True),
+            "triton fast": ours(triton, PER_TENSOR, PER_TENSOR, False),
+            "xla cublas fast": cublas(lax.Precision.DEFAULT),
+            "xla cublas promoted": cublas(lax.Precision.HIGHEST),
+            "bf16": Contender(lambda wide, *_: lax.dot_general(wide[0], wide[1], _LAST_AXES), inputs),
+        }
+        if small:  # Interpreting is slow, and the tests cover the rest.
+            del contenders["promoted"], contenders["row"], contenders["block wgrad"]
+        return Work(contenders, {"shape": shape, "flops": sizes.flops(shape)})
+
+    return side_by_side({name: work(shape) for name, shape in sizes.gemms(small).items()}, small, 0.03)
+
+
+def _scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    return tuple(1 if size == -1 else length // size for length, size in zip(shape, block, strict=True))
+
+
+def quantize(small: bool) -> Iterator[Result]:
+    backend = kernel_backend()
+    m, n = (TILE, TILE) if small else (16384, 14336)
+
+    def inputs() -> tuple:
+        x, gate_up, gain, inv_rms = gaussians((m, n), (m, 2 * n), (1, n), (m, 1))
+        swiglu = SwiGLU(gate_up, None, None, BF16)
+        sources = {
+            "bf16": Plain(x),
+            "f32": Plain(x.astype(jnp.float32)),
+            "norm": RMSNorm(x, gain.astype(jnp.float32), inv_rms.astype(jnp.float32)),
+            "swiglu": swiglu,
+            "swiglu grad": SwiGLUGrad(swiglu, x),
+        }
+        return sources, jnp.float32(0.0123)
+
+    def cast(source: Any, scale: Array, count: bool = False) -> Any:
+        return backend.quantize(source, E4M3, scale, scale, count=count)
+
+    def cast_twice(needed: bool, source: Any, scale: Array) -> Any:
+        first = cast(source, scale)
+        return backend.requantize(first, (first.amax > 0) == needed, source, E4M3, scale)
+
+    def blocks(source: Any, _: Array) -> Any:
+        return backend.quantize_blocks(source, E4M3, PER_RUN, direct=True, transposed=True, count=False)
+
+    # The source, what is done with it, and the bytes that must move for each of the m × n elements.
+    passes: dict[str, tuple[str, Callable[..., Any], int]] = {
+        "copy": ("bf16", lambda source, _: jnp.copy(source.x), 4),
+        "quantize": ("bf16", cast, 4),
+        "rescale, not needed": ("bf16", functools.partial(cast_twice, False), 4),
+        "rescale, needed": ("bf16", functools.partial(cast_twice, True), 8),
+        "amax": ("bf16", lambda source, _: backend.amax(source), 2),
+        "with counts": ("bf16", functools.partial(cast, count=True), 4),
+        "blocks": ("bf16", blocks, 4),
+        "float32": ("f32", cast, 6),
+        "norm": ("norm", cast, 4),
+        "swiglu": ("swiglu", cast, 6),
+        "swiglu grad": ("swiglu grad", cast, 10),
+    }
+    chosen = dict(list(passes.items())[: 4 if small else None])
+
+    def contender(kind: str, run: Callable[..., Any]) -> Contender:
+        return Contender(lambda sources, scale: run(sources[kind], scale), inputs)
+
+    contenders = {name: contender(kind, run) for name, (kind, run, _) in chosen.items()}
+    moved = {name: size * m * n for name, (_, _, size) in chosen.items()}
+    return side_by_side({"quantize": Work(contenders, {"shape": (m, n), "bytes": moved})}, small)

@@ -1,0 +1,59 @@
+"""The work that is timed, at full size and at the size that a CPU gets through in seconds."""
+
+from typing import NamedTuple
+
+Shape = tuple[int, int, int]  # [m, k] @ [k, n]
+
+
+class Llama(NamedTuple):
+    width: int
+    heads: int
+    kv_heads: int
+    mlp_width: int
+
+    @property
+    def qkv_width(self) -> int:
+        return self.width // self.heads * (self.heads + 2 * self.kv_heads)
+
+    def layers(self, tokens: int) -> dict[str, Shape]:
+        return {
+            "qkv": (tokens, self.width, self.qkv_width),
+            "out": (tokens, self.width, self.width),
+            "gate_up": (tokens, self.width, 2 * self.mlp_width),
+            "down": (tokens, self.mlp_width, self.width),
+        }
+
+
+LLAMA_8B, LLAMA_70B, TINY = Llama(4096, 32, 8, 14336), Llama(8192, 64, 8, 28672), Llama(128, 2, 1, 128)
+HEADLINE_LINEAR = "linear, wide"
+
+
+def flops(shape: Shape) -> int:
+    return 2 * shape[0] * shape[1] * shape[2]
+
+
+def gemms(small: bool) -> dict[str, Shape]:
+    if small:
+        return {"gemm, 8B out": (128, 128, 128)}
+    squares = {f"gemm, square {n}": (n, n, n) for n in (4096, 8192)}
+    models = {"8B": LLAMA_8B, "70B": LLAMA_70B}
+    return squares | {
+        f"gemm, {size} {layer}": shape for size, model in models.items() for layer, shape in model.layers(8192).items()
+    }
+
+
+def linears(small: bool) -> dict[str, Shape]:
+    """After the first come shapes at which FP8 may lose."""
+    if small:
+        return {HEADLINE_LINEAR: (128, 128, 128)}
+    return {
+        HEADLINE_LINEAR: (16384, 4096, 14336),
+        "linear, narrow output": (16384, 4096, 1024),
+        "linear, few tokens": (1024, 4096, 4096),
+        "linear, small model": (16384, 1024, 1024),
+    }
+
+
+def block(small: bool) -> tuple[Llama, int]:
+    """The model and the number of tokens."""
+    return (TINY, 64) if small else (LLAMA_8B, 16384)
