@@ -61,7 +61,8 @@ def _gap(axes: Axes, comparison: Comparison, key: str, title: str) -> None:
 def _losses(comparison: Comparison, key: str, what: str) -> Figure:
     figure = Figure(figsize=(9, 3.3), layout="constrained")
     curves, gaps = figure.subplots(1, 2)
-    _overlay(curves, comparison, key, f"{what} loss, mean of {len(comparison.baseline.runs)} seed(s)")
+    seeds = len(comparison.baseline.runs)
+    _overlay(curves, comparison, key, f"{what} loss" + (f", mean of {seeds} seeds" if seeds > 1 else ""))
     _gap(gaps, comparison, key, "Gap to BF16")
     return figure
 

@@ -8,10 +8,9 @@ from html import escape
 from pathlib import Path
 
 import matplotlib
-from rich.table import Table
 
 from .comparison import Arm, Comparison
-from .console import console, say
+from .console import say
 from .figures import FIGURES, STYLE
 from .files import replacing
 from .metrics import json_line
@@ -119,10 +118,10 @@ def _figures(comparison: Comparison) -> dict[str, object]:
 
 
 def show_summary(comparison: Comparison, page: Path) -> None:
-    table = Table(*COLUMNS, box=None)
-    for arm in comparison.arms:
-        table.add_row(*summary_row(comparison, arm))
-    console.print(table, width=120)
+    rows = [COLUMNS, *(summary_row(comparison, arm) for arm in comparison.arms)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
     say(f"{verdict(comparison)}\nThe report is {page}")
 
 

@@ -32,6 +32,10 @@ KEYS = (
 )
 
 
+# Several files train this same run, so that it is compiled once.
+LONGER = ("precision.recipe=delayed", "steps=60", "checkpoint.every=20")
+
+
 def config(*keys):
     return load_config("tiny", [*KEYS, *keys])
 

@@ -15,18 +15,18 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 def compare(*arguments):
     with pytest.raises(SystemExit) as stop:
-        main(["compare", "tiny", *small.KEYS, "--seeds", "1", *arguments])
+        main(["compare", "tiny", *small.KEYS, *small.LONGER, "--seeds", "1", *arguments])
     return stop.value.code
 
 
 def test_compare_trains_judges_and_reuses(tmp_path, monkeypatch, capsys):
     for name, value in small.ONE_CPU.items():
         monkeypatch.setenv(name, value)
-    assert compare(f"out_dir={tmp_path}", "--recipes", "Current", "--threshold", "2%") == 0
-    bf16, fp8 = (small.rows(tmp_path / f"{recipe}-seed0") for recipe in ("bf16", "current"))
+    assert compare(f"out_dir={tmp_path}", "--recipes", "Delayed", "--threshold", "2%") == 0
+    bf16, fp8 = (small.rows(tmp_path / f"{recipe}-seed0") for recipe in ("bf16", "delayed"))
     assert fp8[0]["loss"] == pytest.approx(bf16[0]["loss"], rel=1e-3)
     assert fp8[0]["loss"] != bf16[0]["loss"]
-    figures = json.loads((tmp_path / "report.json").read_text())["recipes"]["current"]
+    figures = json.loads((tmp_path / "report.json").read_text())["recipes"]["delayed"]
     assert figures["gap"] == pytest.approx(fp8[-1]["val_loss"] / bf16[-1]["val_loss"] - 1)
     page = (tmp_path / "report.html").read_text()
     assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/png"] * len(list(tmp_path.glob("*.png")))
@@ -34,9 +34,9 @@ def test_compare_trains_judges_and_reuses(tmp_path, monkeypatch, capsys):
 
     assert compare("--out", str(tmp_path), "--threshold", "0") == 1
     assert "Fail: not within 0%" in capsys.readouterr().out
-    assert small.rows(tmp_path / "current-seed0") == fp8
+    assert small.rows(tmp_path / "delayed-seed0") == fp8
     assert compare(f"out_dir={tmp_path}", "steps=24") == 2
-    assert "was trained with steps=12" in capsys.readouterr().err
+    assert "was trained with steps=60" in capsys.readouterr().err
 
 
 def test_names_stay_text_and_a_run_that_stopped_fails(tmp_path):

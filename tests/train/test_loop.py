@@ -17,7 +17,7 @@ from tests.train import small
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-KEYS = ("precision.recipe=delayed", "steps=60", "checkpoint.every=20")
+KEYS = small.LONGER
 
 
 @pytest.fixture(scope="module")

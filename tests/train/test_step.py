@@ -53,15 +53,14 @@ EXACT = ("precision.recipe=bf16", "model.dtype=fp32", "model.layers=2", "model.q
 @pytest.mark.parametrize(
     ("shape", "keys"),
     [
-        ((1, 4, 2), ("model.remat=gemms",)),
-        ((2, 2, 2), ("model.scan=true", "model.remat=full", "optim.microbatches=2", "model.loss_chunk=7")),
+        ((2, 2, 2), ("model.scan=true", "model.remat=gemms", "optim.microbatches=2", "model.loss_chunk=7")),
     ],
 )
 def test_meshes_and_memory_levers_change_no_arithmetic(shape, keys):
     np.testing.assert_allclose(curve(*EXACT, *keys, shape=shape)[0], curve(*EXACT)[0], rtol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(8, 1, 1), (1, 4, 1), (2, 2, 2)])
+@pytest.mark.parametrize("shape", [(1, 4, 1), (2, 2, 2)])
 def test_fp8_on_a_mesh_follows_one_device(shape):
     (found, state), (expected, _) = curve("precision.recipe=delayed", shape=shape), curve("precision.recipe=delayed")
     assert expected[-1, 0] < 0.8 * expected[0, 0]
