@@ -50,7 +50,7 @@ def tune_layer(table: _tuning.Table, recipe: Recipe, m: int, k: int, n: int, say
             continue
         a, b = (operand(wide, dtype_of(recipe, tensor), block_of(recipe, tensor)) for wide, tensor in sides)
         promote = name not in recipe.fast_accumulation
-        options = {"out_dtype": out_dtype, "promote": promote}
+        options: dict[str, Any] = {"out_dtype": out_dtype, "promote": promote}
         expected = jax.jit(functools.partial(REFERENCE.gemm, **options))(a, b)
         for backend in backends:
             candidates = backend.candidate_tiles(*(-(-length // TILE) * TILE for length in expected.shape))

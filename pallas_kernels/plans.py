@@ -2,11 +2,10 @@
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from .operands import PER_ROW, PER_TENSOR, Block
 
@@ -65,23 +64,23 @@ class Pass:
     def name(self, redo: bool) -> str:
         return "fp8_amax" if self.dtype is None else "fp8_requantize" if redo else "fp8_quantize"
 
-    def results(self, m: int, n: int, blocks: int, partials: int) -> "Written":
+    def results(self, shape: tuple[int, ...], blocks: int, partials: int) -> "Written":
         """The shapes that a kernel writes, if each of its blocks leaves `partials` values of each statistic."""
-        shapes = {index: ((m, n), (n, m))[index] for index in self.orientations}
+        shapes = {index: shape[:: -1 if index else 1] for index in self.orientations}
         data, runs = {}, {}
         if self.dtype is not None:
-            data = {index: jax.ShapeDtypeStruct(shape, self.dtype) for index, shape in shapes.items()}
+            data = {index: jax.ShapeDtypeStruct(oriented, self.dtype) for index, oriented in shapes.items()}
         if self.finds_scales or (self.dtype is None and self.block == PER_ROW):
             runs = {index: _floats(columns // TILE, rows) for index, (rows, columns) in shapes.items()}
         return Written(data, runs, _floats(4 if self.count else 1, blocks, partials))
 
 
 class Written(NamedTuple):
-    """What a `Pass` leaves in memory. The dictionaries are keyed by orientation."""
+    """What a `Pass` leaves in memory, as arrays, references or shapes. The dictionaries are keyed by orientation."""
 
     data: dict
     runs: dict  # [columns / TILE, rows]: the scale of each run of a row, or its amax if nothing is cast
-    statistics: Array | jax.ShapeDtypeStruct  # [1 or 4, blocks, partials]: amax, then the three counts
+    statistics: Any  # [1 or 4, blocks, partials]: amax, then the three counts
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

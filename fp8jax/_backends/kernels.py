@@ -110,7 +110,8 @@ class KernelBackend(abc.ABC):
         """This GEMM's entry in the tuning table."""
         scales = _scale_layout(a.block, b.block)
         accumulation = "promoted" if promote or scales.along_k else "fast"
-        return f"{self.name} {scales.name.lower()} {accumulation} {_tuning.shape_key(*a.data.shape, b.data.shape[0])}"
+        (m, k), n = a.data.shape, b.data.shape[0]
+        return f"{self.name} {scales.name.lower()} {accumulation} {_tuning.shape_key(m, k, n)}"
 
     def _cast(
         self, source: Source, dtype: DTypeLike, scales: dict[int, Array], count: bool, redo: Redo | None = None

@@ -32,7 +32,7 @@ _GEMM_SHAPE, _INTERPRETED_GEMM_SHAPE = (4096, 4096, 640), (128, 256, 256)
 
 def differs_from_xla(backend: Backend, call: Call) -> str | None:
     """How the kernels that `call` needs are wrong, or None. It never raises, and runs once for each family."""
-    return _differences(backend, family(call))
+    return _differences(backend, family(call))  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -33,7 +33,7 @@ def along_columns(each_column: Array, shape: tuple[int, ...]) -> Array:
 
 def _ptx(code: str, *arrays: Array) -> Array:
     layout = MATRIX if arrays[0].ndim == 2 else EACH_ROW
-    result = plgpu.ShapeDtypeStruct(arrays[0].shape, jnp.float32, layout=layout)
+    result = plgpu.ShapeDtypeStruct(arrays[0].shape, jnp.dtype(jnp.float32), layout=layout)
     inline = plgpu.inline_mgpu(arg_types=(layout,) * len(arrays), return_type=result)
     return inline(lambda _, *registers: map_ptx(code, *registers))(*arrays)
 
@@ -53,7 +53,7 @@ class Arithmetic(Products):
         ptxas does that only for a zero that is set in the same basic block, and LLVM would share one between blocks.
         """
         if not self.interpret:
-            zeros = plgpu.ShapeDtypeStruct(accumulator.shape, jnp.float32, layout=MATRIX)
+            zeros = plgpu.ShapeDtypeStruct(accumulator.shape, jnp.dtype(jnp.float32), layout=MATRIX)
             fresh = plgpu.inline_mgpu(return_type=zeros)
             accumulator[...] = fresh(lambda _: splat_ptx("mov.f32 $0, 0f00000000;", zeros.shape, MATRIX.to_mgpu()))()
 

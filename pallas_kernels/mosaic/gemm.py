@@ -80,8 +80,9 @@ def gemm(
     outbox = swizzled((_CONSUMERS, OUTBOX_SLOTS, ROWS, outbox_bytes // out_dtype.itemsize), out_dtype, outbox_bytes)
 
     def kernel(*refs: Ref) -> None:
-        block = _Block(*refs, scales, promote, tiles, grid, clusters, k // TILE, Arithmetic(interpret))
-        lax.cond(lax.axis_index("warpgroup") == _CONSUMERS, block.produce, block.consume)
+        block = _Block(scales, promote, tiles, grid, clusters, k // TILE, Arithmetic(interpret), *refs)
+        # Pallas lowers the false branch twice, so that is the short one.
+        lax.cond(lax.axis_index("warpgroup") < _CONSUMERS, block.consume, block.produce)
 
     return plgpu.kernel(
         kernel,
@@ -102,13 +103,6 @@ def gemm(
 class _Block:
     """The program of one block of threads. A step is one `TILE` of K; steps are numbered on through all its tiles."""
 
-    a: Ref
-    b: Ref
-    a_scale: Ref
-    b_scale: Ref
-    out: Ref
-    ring: _Ring
-    outbox: Ref
     scales: GemmScales
     promote: bool
     tiles: Tiles
@@ -116,6 +110,13 @@ class _Block:
     clusters: int
     steps_per_tile: int
     arithmetic: Arithmetic
+    a: Ref
+    b: Ref
+    a_scale: Ref
+    b_scale: Ref
+    out: Ref
+    ring: _Ring
+    outbox: Ref
 
     def for_each_tile(self, body: Callable[[Array, Array, Array, Any], Any], carry: Any = None) -> tuple[Array, Any]:
         """Runs `carry = body(first row, first column, first step, carry)`. Returns the number of steps, and it."""

@@ -17,8 +17,8 @@ OUTBOX_SLOTS = 2
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Any:
     """Shared memory that TMA, wgmma and ldmatrix can all use with no bank conflicts."""
-    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def load_vector(ref: Ref, layout: Any) -> Array:

@@ -44,7 +44,7 @@ def quantize(
     arithmetic = Arithmetic(interpret)
     staging = Staging(source, arithmetic)
     tile_count = staging.grid[0] * staging.grid[1]
-    results = plan.results(*source.shape, blocks=tile_count, partials=ROWS)
+    results = plan.results(source.shape, blocks=tile_count, partials=ROWS)
     flag, earlier = redo or (None, {})
     # A few blocks that loop: starting one for each tile only to read the flag would take tens of microseconds.
     blocks = tile_count if redo is None else min(tile_count, _REDO_BLOCKS_PER_CORE * cores)

@@ -59,7 +59,7 @@ def quantize(
     return Written(
         *pallas_call(
             kernel,
-            tuple(plan.results(*x.shape, blocks=down * across, partials=1)),
+            tuple(plan.results(x.shape, blocks=down * across, partials=1)),
             grid=(down * across,),
             input_output_aliases={index: index for index in range(len(earlier))},
             compiler_params=pltriton.CompilerParams(num_warps=8),

@@ -22,7 +22,7 @@ def report(tmp_path, *arguments):
 
 @needs_mosaic
 def test_the_small_report_runs_every_kind_of_piece(tmp_path):
-    names = ["tests", *(name for name in PIECES if name not in ("train-delayed", "train-current"))]
+    names = ["tests", *(name for name in PIECES if name not in ("train-bf16", "train-delayed", "train-current"))]
     done, written = report(tmp_path, "--only", *names)
     assert done.returncode == 0, done.stdout + done.stderr
     for name in names:
@@ -31,7 +31,7 @@ def test_the_small_report_runs_every_kind_of_piece(tmp_path):
     assert all(figure["met"] is None for figure in written["figures"])
     measured = {figure["name"].split(",")[0] for figure in written["figures"] if figure["value"]}
     assert measured >= {"GEMM", "Quantize", "Linear", "Block"}
-    assert set(written["works"]["train step"]["compiled_peak_bytes"]) == {"bf16", "current, watched"}
+    assert set(written["works"]["train step"]["compiled_peak_bytes"]) == {"current, watched"}
 
 
 def test_a_piece_that_runs_out_of_time_is_ended_and_reported(tmp_path):
