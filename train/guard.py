@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ FIGURES = ("amax", "saturated", "flushed", "nonfinite")
 
 # The next step is already running when a result arrives, so the one after it is the first that can change.
 _LAG = 2
+_STEPS_BETWEEN_WARNINGS = 100
 _SMOOTHING = 0.05
 _LOSS_SLACK = 0.1  # Near a loss of zero, a ratio alone would call noise a divergence.
 
@@ -53,7 +54,7 @@ class Guard:
     def __init__(self, config: GuardConfig, layers: Sequence[str], always_bf16: frozenset[str], report: Report) -> None:
         self.memory = Memory()
         self._config, self._layers, self._always_bf16, self._report = config, layers, always_bf16, report
-        self._warned: set[str] = set()
+        self._warned: dict[tuple[str, str], int] = {}
         self._retrying: int | None = None
         self._suspicion = ""
 
@@ -98,11 +99,16 @@ class Guard:
         self._report(result.step, "drop", layer, f"{cause}. This is {blame}. The batch is left out.")
         return False
 
-    def _complaints(self, health: np.ndarray) -> Iterator[tuple[str, str]]:
-        limits = np.array([[[self._config.max_saturated, self._config.max_flushed]]])
-        for layer, tensor, figure in np.argwhere(health[:, :, 1:3] > limits):
+    def _complaints(self, health: np.ndarray) -> dict[str, tuple[str, str]]:
+        """Each troubled layer's largest loss, as (the figure, a sentence). The worst layer comes first."""
+        shares, complaints = health[:, :, 1:3], {}
+        over = np.argwhere(shares > np.array([[[self._config.max_saturated, self._config.max_flushed]]]))
+        for layer, tensor, figure in sorted(over, key=lambda place: -shares[tuple(place)]):
             fate = ("saturated", "underflowed (was flushed to zero)")[figure]
-            yield self._layers[layer], f"{health[layer, tensor, 1 + figure]:.1%} of its {TENSORS[tensor]} {fate}"
+            if self._layers[layer] not in complaints:
+                text = f"{shares[layer, tensor, figure]:.1%} of its {TENSORS[tensor]} {fate}"
+                complaints[self._layers[layer]] = fate, text
+        return complaints
 
     def watch_layers(self, result: Result) -> None:
         """A bad step is a strike for its layer, a good one takes a strike back, and `patience` of them mean BF16."""
@@ -112,18 +118,19 @@ class Guard:
         if result.health is None or not result.is_finite or not result.used_fp8:
             return
         exempt = self._always_bf16 | memory.bf16_layers.keys()
-        complaints = {layer: text for layer, text in self._complaints(result.health) if layer not in exempt}
         strikes = {layer: count - 1 for layer, count in memory.strikes.items() if count > 1}
-        for layer, complaint in complaints.items():
+        for layer, (fate, complaint) in self._complaints(result.health).items():
+            if layer in exempt:
+                continue
             strikes[layer] = memory.strikes.get(layer, 0) + 1
-            if layer not in self._warned:
+            if abs(result.step - self._warned.get((layer, fate), -math.inf)) >= _STEPS_BETWEEN_WARNINGS:
+                self._warned[layer, fate] = result.step
                 self._report(result.step, "warning", layer, f"{complaint}.")
             if self._config.enabled and strikes[layer] >= self._config.patience:
                 memory.bf16_layers[layer] = result.step + _LAG
                 reason = f"{complaint}, after {strikes.pop(layer)} such steps. It stays in BF16 from step"
                 self._report(result.step, "fallback", layer, f"{reason} {result.step + _LAG}.")
         memory.strikes = strikes
-        self._warned = (self._warned | complaints.keys()) & strikes.keys()
 
     def has_diverged(self, result: Result) -> bool:
         """Whether the loss has now been far above its best, or not finite, for `patience` steps in a row."""

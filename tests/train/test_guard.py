@@ -56,6 +56,18 @@ def test_only_a_layer_that_keeps_at_it_leaves_fp8(figure, word):
     assert (guard.bf16_layers(5), guard.bf16_layers(6)) == (set(), {"b"})
 
 
+def test_a_spike_is_named_by_its_worst_tensor_and_only_once():
+    guard, events = watching()
+    for step in (1, 3):
+        spiked = result(step, marks=[(0, 2, SATURATED), (1, 2, FLUSHED)])
+        spiked.health[1, 0, SATURATED] = 0.99
+        guard.watch_layers(spiked)
+    assert [event[2:] for event in events] == [
+        ("b", "99.0% of its input saturated."),
+        ("a", "50.0% of its gradient saturated."),
+    ]
+
+
 def test_noise_and_short_spikes_are_no_divergence_but_a_slow_climb_is():
     guard, noise = watching()[0], np.random.default_rng(0).lognormal(0, 0.1, 3000)
     for step in range(1, 3000):

@@ -41,9 +41,14 @@ def curve(*keys, shape=(1, 1, 1), steps=6):
     step, state, batches = started(*keys, shape=shape)
     outputs = []
     for batch in batches[:steps]:
+        before = [leaf.sharding for leaf in jax.tree.leaves(state)]
         state, output = step(state, batch)
+        # A state that came back in another layout would compile the step again.
+        assert all(
+            leaf.sharding.is_equivalent_to(was, leaf.ndim)
+            for leaf, was in zip(jax.tree.leaves(state), before, strict=True)
+        )
         outputs.append((float(output.loss), float(output.grad_norm)))
-    assert step._cache_size() == 1
     return np.array(outputs), state
 
 
