@@ -83,7 +83,9 @@ class Product:
         else:
             y = self._wide_gemm(x.source.value(), layout.x, w.source.value(), layout.w, (1, 0), self.y_dtype)
         kept_x = None if not dw else Kept.of(xq.transposed) if xq and in_fp8("wgrad") else x.source.value()
-        kept_w = None if not dx else Kept.of(wq.direct) if wq and in_fp8("dgrad") else self._wide(w)
+        kept_w = (
+            None if not dx else Kept.of(wq.direct) if wq and in_fp8("dgrad") else w.source.value().astype(self.x_dtype)
+        )
         seen = (_seen(xq), _seen(wq)) if count else (None, None)
         return scatter(y, layout.y), Saved(kept_x, kept_w, scales, seen)
 
@@ -114,10 +116,6 @@ class Product:
         """Adds `x` to residuals that were saved without it."""
         xq = self._caster(LHS)(x, saved.scales, direct=False, transposed=self._in_fp8("wgrad"), count=False)
         return saved._replace(x=Kept.of(xq.transposed) if xq else x.source.value())
-
-    def _wide(self, w: Input) -> Array:
-        """A shard is small enough to cast again. A whole weight is kept as the forward pass cast it."""
-        return w.source.value() if self.layout.w.gathered_axes else w.source.value().astype(self.x_dtype)
 
     def _in_fp8(self, gemm: str) -> bool:
         return gemm not in self.recipe.high_precision

@@ -42,9 +42,9 @@ def training_memory(config: Config, mesh_shape: Sequence[int]) -> Footprint:
     tokens = config.data.batch_size // (data * fsdp * optim.microbatches) * config.data.seq_len
     share, block = weight_count(model) / (fsdp * tensor), model.block_weights / tensor
 
-    # A sharded weight is kept for the backward pass only in FP8. Prepared weights are held in both orientations.
+    # Prepared weights are held in both orientations.
     fp8_copies = 2 if accumulates else model.remat != "full"
-    wide_copies = wide * (fsdp == 1 and model.remat == "none" and optim.master_weights != model.dtype)
+    wide_copies = wide * (model.remat == "none")
     weights = (fp8_layers * fp8_copies + wide_layers * wide_copies) * block / fsdp
     kept = fp8_layers * _kept(config, True, model.remat) + wide_layers * _kept(config, False, model.remat)
     activations = tokens * kept / tensor
@@ -103,5 +103,6 @@ def _kept(config: Config, fp8: bool, remat: str) -> float:
         return block_input
     if remat == "fp8":
         return block_input + fp8_inputs + gate_up * stash
-    wide_inputs = wide * (2 * model.width + model.mlp_width) * (remat == "none")
+    # A scan stacks attention's output twice: for attention, and for the projection after it.
+    wide_inputs = wide * (2 * model.width + model.mlp_width + attended * model.scan) * (remat == "none")
     return block_input + gemm_outputs + (fp8_inputs if fp8 else wide_inputs)
