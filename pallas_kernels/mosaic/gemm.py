@@ -24,6 +24,7 @@ from .memory import OUTBOX_SLOTS, ROWS, Ref, launch_options, load_vector, send, 
 _CONSUMERS = TILE // ROWS
 _REGISTERS = 504  # for one thread of each of the three warpgroups together
 
+_SPARE_BYTES = 2048  # of shared memory, beside a ring of 192 KiB, a wide outbox and the barriers
 _PIECES_HELD, _STEPS_HELD = 2, 2
 
 
@@ -76,7 +77,9 @@ def gemm(
         if tiles.cluster > 1
         else plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=stages),
     )
-    outbox_bytes = 64 if by_run else 128  # a row's worth; b's scales take the room of the wider one
+    # The bytes of a row. The outbox is half as wide where scales take its room.
+    scale_bytes = 4 * stages * (TILE * scales.along_k + tiles.columns * by_run)
+    outbox_bytes = 128 if scale_bytes <= _SPARE_BYTES else 64
     outbox = swizzled((_CONSUMERS, OUTBOX_SLOTS, ROWS, outbox_bytes // out_dtype.itemsize), out_dtype, outbox_bytes)
 
     def kernel(*refs: Ref) -> None:

@@ -11,8 +11,9 @@ from fp8jax._backends.mosaic import Mosaic
 from fp8jax._backends.triton import Triton
 from pallas_kernels import h100
 from pallas_kernels.operands import Scaled
+from pallas_kernels.plans import PER_RUN, PER_TILE
 from tests.pallas_kernels import test_quantize as casts
-from tests.pallas_kernels.backends import F32, needs_mosaic, source
+from tests.pallas_kernels.backends import E4M3, F32, needs_mosaic, source
 from tests.pallas_kernels.test_gemm import CASES
 
 pytestmark = [pytest.mark.h100_compile, pytest.mark.skipif(not h100.available(), reason=h100.INSTALL), needs_mosaic]
@@ -62,6 +63,13 @@ def test_gemm_runs_on_the_fp8_tensor_cores(backend, case):
         assert binary.count("USETMAXREG") == 2
     if promote:  # Each product starts from zero, and is added outside the tensor cores.
         assert len(re.findall(r"QGMMA.*RZ, !UPT", binary.sass)) == binary.count("QGMMA") // 4
+
+
+@pytest.mark.parametrize("b_block", [PER_RUN, PER_TILE])
+def test_narrow_tiles_leave_room_for_the_scales_of_their_longer_ring(b_block):
+    a, b = (Scaled(np.zeros((128, 128), E4M3), np.ones((128 // x[0], 1), F32), x) for x in (PER_RUN, b_block))
+    lowered = h100.lower(functools.partial(MOSAIC.gemm, out_dtype=F32, promote=True), a, b)
+    assert "mosaic_gpu" in lowered.as_text()
 
 
 def abstract(kind):
