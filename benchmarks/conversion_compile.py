@@ -1,8 +1,9 @@
 """What `fp8jax.nnx.convert` adds to the time to trace and compile a training step of a 12-layer Transformer.
 
-python -m benchmarks.conversion_compile
+python -m benchmarks.conversion_compile [--recipes current]
 """
 
+import argparse
 import os
 from typing import Any
 
@@ -17,7 +18,6 @@ from benchmarks.stock_models import Transformer
 from pallas_kernels import h100
 
 LAYERS, WIDTH, VOCABULARY, BATCH, CONTEXT = 12, 1024, 8192, 8, 512
-RECIPES = ("current", "delayed")
 
 
 def processor_seconds() -> float:
@@ -51,12 +51,15 @@ def seconds_to_compile(target: str, recipe: str, scan: bool, layers: int = LAYER
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipes", nargs="+", default=["current"])
+    recipes = [fp8jax.get_recipe(name).name for name in parser.parse_args().recipes]
     jax.config.update("jax_platforms", "cpu")
     figures: dict[str, Any] = {}
     for target in ["cpu", *(["h100"] if h100.available() else [])]:
         seconds_to_compile(target, "bf16", scan=True, layers=1)  # starts the compiler
         for scan in (False, True):
-            seconds = {recipe: seconds_to_compile(target, recipe, scan) for recipe in ("bf16", *RECIPES)}
+            seconds = {recipe: seconds_to_compile(target, recipe, scan) for recipe in ("bf16", *recipes)}
             name = f"{target}, {'scanned' if scan else 'unrolled'}"
             figures[name] = {
                 recipe: {"seconds": round(time, 1), "over_stock": round(time / seconds["bf16"], 2)}

@@ -22,7 +22,7 @@ from benchmarks.stock_models import CNN, LSTM, Transformer
 
 BATCH, CONTEXT, WIDTH, VOCABULARY = 16, 32, 64, 128
 Examples = tuple[np.ndarray, np.ndarray]
-Model = tuple[Callable[[Any, jax.Array], jax.Array], Any]  # a function of variables and inputs, and the variables
+Model = tuple[Callable[..., Any], Any]  # a function of variables and inputs, and the variables
 
 
 class Task(NamedTuple):
