@@ -26,6 +26,8 @@ def outcome(fault: faults.Fault, *keys: str) -> dict[str, Any]:
         try:
             faults.FaultyTrainer(small.config(*MODEL, *keys, f"out_dir={folder}"), fault).run()
         except RunStopped as stop:
+            if stop.exit_status != 1:  # A signal, which is meant for the whole benchmark.
+                raise
             return {"val_loss": None, "stopped": str(stop)}
         return {"val_loss": small.rows(folder)[-1]["val_loss"], "events": small.events(folder)}
 

@@ -16,7 +16,7 @@ from fp8jax_train.mesh import TOKENS, make_mesh
 from fp8jax_train.model import layer_names
 from fp8jax_train.step import initial_state, make_train_step
 
-ROUNDS = 60
+ROUNDS = 40
 
 
 class Stepper:
@@ -50,9 +50,7 @@ def measure(name: str, keys: Sequence[str], rounds: int = ROUNDS) -> dict[str, f
 
 
 def main(name: str = "tiny", *keys: str) -> None:
-    figures = {
-        recipe: measure(name, [*keys, f"precision.recipe={recipe}"]) for recipe in ("current", "delayed", "block")
-    }
+    figures = {recipe: measure(name, [*keys, f"precision.recipe={recipe}"]) for recipe in ("current", "delayed")}
     device = jax.devices()[0]
     method = (
         f"Measured on {device.device_kind}: {' '.join((name, *keys))}, the median ratio of {ROUNDS} pairs of steps."

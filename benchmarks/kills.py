@@ -15,7 +15,7 @@ from fp8jax.checkpoint import Checkpoints
 from tests.train import small
 
 KILLS = 20
-KEYS = ("precision.recipe=delayed", "steps=3000", "checkpoint.every=25", "checkpoint.keep=2")
+KEYS = ("precision.recipe=delayed", "steps=1500", "checkpoint.every=10", "checkpoint.keep=2")
 
 
 def wait_for(process: subprocess.Popen, condition: Callable[[], bool]) -> None:
@@ -42,7 +42,7 @@ def kill_once(folder: Path, during_save: bool, chance: random.Random) -> bool:
     wait_for(process, lambda: last_write() > started)
     if during_save:
         wait_for(process, half_written)
-    time.sleep(chance.uniform(0, 0.1 if during_save else 3))
+    time.sleep(chance.uniform(0, 0.1 if during_save else 2))
     process.kill()
     small.finish(process, -signal.SIGKILL)
     return half_written()

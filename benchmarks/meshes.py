@@ -18,7 +18,7 @@ MODEL = ("model.width=64", "model.layers=1", "model.heads=8", "model.kv_heads=8"
 KEYS = (*MODEL, "data.batch_size=8", "data.seq_len=16", "optim.warmup_steps=2")
 ALL_SHAPES = [shape for shape in itertools.product((1, 2, 4, 8), repeat=3) if math.prod(shape) == 8]
 # Shards of this model split every scale block.
-SHAPES = {"current": ALL_SHAPES, "block": [(1, 4, 2)]}
+SHAPES: dict[str, list[tuple[int, ...]]] = {"current": ALL_SHAPES, "block": [(1, 4, 2)]}
 
 
 def losses(recipe: str, shape: tuple[int, ...]) -> np.ndarray:

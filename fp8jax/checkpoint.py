@@ -84,7 +84,7 @@ class Checkpoints:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.wait()
+        self._wait_for_writer()  # It meets no other process, because this one may be leaving alone, on an error.
 
     def steps(self) -> list[int]:
         """The steps of the complete checkpoints, oldest first. One that is still being written is not among them."""
@@ -138,11 +138,14 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Blocks until the last `save` is complete, and raises `CheckpointError` if it failed."""
+        self._wait_for_writer()
+        _meet("saved")
+
+    def _wait_for_writer(self) -> None:
         writing, self._writing = self._writing, None
         try:
             if writing is not None:
                 writing.result()
-                _meet("saved")
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise self._write_failed(error) from error
 

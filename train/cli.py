@@ -1,5 +1,6 @@
 """The `fp8jax` command. A command imports JAX inside its body, so that `--help` and most mistakes answer at once."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -96,6 +97,8 @@ app.command()(doctor.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal must not end a run.
     try:
         app(arguments, prog_name="fp8jax")
     except UserError as error:

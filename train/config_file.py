@@ -74,6 +74,8 @@ def _read(path: Path) -> dict[str, Any]:
         if len(content) > MAX_BYTES:
             raise UserError(f"{path} is over 1 MB, too large for a config. Data goes in data.path=FILE.")
         text = content.decode("utf-8-sig")
+        if not text.strip():
+            raise ValueError("the file is empty. Start from a shipped config, such as tiny")
         _refuse_deep_nesting(text)
         values = OmegaConf.to_container(OmegaConf.load(io.StringIO(text), max_yaml_expanded_nodes=2000))
     except UnicodeDecodeError as error:
@@ -145,5 +147,6 @@ def _build(values: Mapping[str, Any]) -> Config:
                 raise ValueError(key)
             OmegaConf.update(merged, key, value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
-            raise UserError(f"{key} must be {_TYPE_NAMES[_TYPES[key]]}, not {str(value)[:80]!r}.") from error
+            given = "empty" if value is None else repr(str(value)[:80])
+            raise UserError(f"{key} must be {_TYPE_NAMES[_TYPES[key]]}, not {given}.") from error
     return cast(Config, OmegaConf.to_object(merged))

@@ -15,7 +15,7 @@ TOKEN_SUFFIXES = (".npy", ".bin")
 SIDECAR_SUFFIX = ".npy.json"
 
 _PIECE = 1 << 16
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Undecodable bytes arrive as lone surrogates. NULs mean UTF-16, or binary.
+_UNDECODABLE = re.compile("[\ud800-\udfff]")  # Such bytes arrive as lone surrogates.
 # Tokenizers split their input at such a line break anyway, so a cut there changes no token.
 _LAST_CLEAN_BREAK = re.compile(r"(?s).*\S\n(?=\S)")
 
@@ -57,9 +57,11 @@ def _open(path: Path) -> TextIO:
 
 
 def _check_text(text: str, path: Path, first_line: int) -> None:
-    if bad := _NOT_TEXT.search(text):
-        line = first_line + text.count("\n", 0, bad.start())
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Convert the file to UTF-8, or leave it out.")
+    undecodable = _UNDECODABLE.search(text)
+    if (place := undecodable.start() if undecodable else text.find("\0")) >= 0:
+        line = first_line + text.count("\n", 0, place)
+        clue = "" if undecodable else " (it has a NUL byte, as UTF-16 and binary files do)"
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text{clue}. Convert it to UTF-8, or leave it out.")
 
 
 def _text_pieces(path: Path) -> Iterator[str]:
@@ -94,7 +96,8 @@ def _json_texts(path: Path, text_field: str) -> Iterator[str]:
                     f"{path}, line {number}: no text in the field {text_field!r}.{fields}\n"
                     "Mend the line, or name another field with data.text_field (--text-field for tokenize)."
                 )
-            _check_text(text.replace("\n", ""), path, number)
+            if _UNDECODABLE.search(text):
+                raise UserError(f"{path}, line {number}: this is not UTF-8 text: it escapes half of a surrogate pair.")
             yield text
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import grain
 import jax
@@ -80,9 +81,11 @@ class Dataset:
         return f"{self.tokens}-{digest.hexdigest()[:16]}"
 
     def _on_devices(self, windows: np.ndarray, mesh: Mesh) -> jax.Array:
-        # The callback runs for this host's shards only, so each host reads its own share.
-        shape, sharding = (len(windows), self._length), NamedSharding(mesh, TOKENS)
-        return jax.make_array_from_callback(shape, sharding, lambda index: self.read(windows[index[0]]))
+        # This runs for this host's shards only, so each host reads its own share.
+        def shard(index: Any) -> np.ndarray:
+            return self.read(windows[index[0]])
+
+        return jax.make_array_from_callback((len(windows), self._length), NamedSharding(mesh, TOKENS), shard)
 
     def training(self, mesh: Mesh, done: int = 0) -> grain.DatasetIterator[jax.Array]:
         """The endless batches after the first `done`. They depend on the seed, not on the mesh or the hosts."""

@@ -137,11 +137,13 @@ class Guard:
         memory, config = self.memory, self._config
         if not config.enabled:
             return False
-        limit = math.inf if memory.best_loss is None else memory.best_loss * config.divergence + _LOSS_SLACK
+        factor = config.divergence * (1 + 1 / result.step)  # A mean of few steps says little.
+        limit = math.inf if memory.best_loss is None else memory.best_loss * factor + _LOSS_SLACK
         if result.is_finite and result.loss <= limit:
             previous = result.loss if memory.smoothed_loss is None else memory.smoothed_loss
-            memory.smoothed_loss = previous + _SMOOTHING * (result.loss - previous)
-            memory.best_loss = min(memory.smoothed_loss, memory.best_loss or math.inf)
+            memory.smoothed_loss = previous + max(_SMOOTHING, 1 / result.step) * (result.loss - previous)
+            has_settled = result.step * _SMOOTHING > 1  # Until then, one easy batch would set the bar for good.
+            memory.best_loss = min(memory.smoothed_loss, (memory.best_loss if has_settled else None) or math.inf)
             memory.suspect_since = None
             return False
         memory.suspect_since = memory.suspect_since or result.step

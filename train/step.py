@@ -110,11 +110,11 @@ def _loss_and_gradients(config: Config, model: Decoder, batch: jax.Array, bf16: 
 
     # Cutting a stack is linear, so its transpose joins the pieces' gradients once, after the loop.
     _, join = jax.vjp(arrange, weights)
-    prepared_graph, pieces, quantized = nnx.split(with_prepared_weights(with_bf16(model, bf16)), trainable, ...)
+    prepared_graph, pieces, *quantized = nnx.split(with_prepared_weights(with_bf16(model, bf16)), trainable, ...)
 
     def accumulate(total: Any, microbatch: jax.Array) -> tuple[Any, None]:
         def loss(pieces: nnx.State) -> jax.Array:
-            return nnx.merge(prepared_graph, pieces, quantized).loss(microbatch) / count
+            return nnx.merge(prepared_graph, pieces, *quantized).loss(microbatch) / count
 
         return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(pieces)), None
 

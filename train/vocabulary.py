@@ -1,6 +1,7 @@
 """The two ends of the model, where the vocabulary is split over the tensor axis: the embedding and the loss."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ def _loss_and_gradients(
     token_count = targets.size
 
     @jax.shard_map(in_specs=(RESIDUAL, VOCABULARY, TOKENS), out_specs=(P(), (RESIDUAL, VOCABULARY)), check_vma=False)
-    def on_shard(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def on_shard(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, Any]:
         rows, first = _gather_rows(table, hidden.dtype)
         hidden = lax.all_gather(hidden, "tensor", axis=1, tiled=True)
         count = targets.size
@@ -56,7 +57,7 @@ def _loss_and_gradients(
             padding = [(0, chunks * size - count)] + [(0, 0)] * (x.ndim - 1)
             return jnp.pad(x, padding).reshape(chunks, size, *x.shape[1:])
 
-        def one_chunk(d_rows: jax.Array, piece: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        def one_chunk(d_rows: jax.Array, piece: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             hidden, targets, weights = piece
             losses, d_logits = _chunk_loss(hidden, rows, targets)
             d_logits = (d_logits * weights[:, None]).astype(hidden.dtype)

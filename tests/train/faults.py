@@ -1,5 +1,6 @@
 """Faults planted in a trainer from outside, for the tests and for `benchmarks/faults.py`."""
 
+# mypy: allow-untyped-defs
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,5 +1,6 @@
 """A run so small that a step takes milliseconds, and ways to start it."""
 
+# mypy: allow-untyped-defs
 import json
 import os
 import subprocess

@@ -90,6 +90,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] *
         pytest.param("steps: 1\nsteps: 2\n", "duplicate key", id="twice"),
         pytest.param("model:\n\twidth: 1\n", "line 2", id="tab"),
         pytest.param(b"steps: 1\n# caf\xe9\n", "line 2: this is not UTF-8", id="latin"),
+        pytest.param("\n", "is empty", id="empty"),
         pytest.param("- 1\n", "key: value", id="list"),
     ],
 )

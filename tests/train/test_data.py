@@ -60,6 +60,11 @@ def test_json_lines_folders_and_globs(tmp_path):
     assert text_of(tmp_path, folder) == text_of(tmp_path, folder / "**" / "*.*") == "one\ntwo\nthrée"
 
 
+def test_an_escaped_nul_is_text(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "a\0b"}))
+    assert text_of(tmp_path, tmp_path / "a.jsonl") == "a\0b"
+
+
 def test_an_edited_text_is_tokenized_again(tmp_path):
     for text in ("before", "and after"):
         (tmp_path / "a.txt").write_text(text)

@@ -78,6 +78,12 @@ def test_noise_and_short_spikes_are_no_divergence_but_a_slow_climb_is():
 TRACED = {}  # These runs differ only in what the host does, so they share their steps.
 
 
+def test_an_easy_first_batch_does_not_set_the_bar():
+    guard = watching()[0]
+    losses = [2.0] + [3.0] * 100
+    assert not any(guard.has_diverged(result(step, loss)) for step, loss in enumerate(losses, 1))
+
+
 def run(folder, fault, *keys):
     keys = ("steps=80", "checkpoint.every=20", "precision.recipe=delayed", "precision.rescale=false", *keys)
     trainer = faults.FaultyTrainer(small.config(*keys, f"out_dir={folder}"), fault)
