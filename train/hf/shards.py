@@ -20,7 +20,7 @@ _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_d
 
 
 def _files(location: Location) -> list[str]:
-    if not (location.folder / INDEX).exists():
+    if not any((location.folder / file).exists() for file in (SINGLE, INDEX)):
         location.fetch([SINGLE, INDEX])
     if (location.folder / SINGLE).exists():
         return [SINGLE]
