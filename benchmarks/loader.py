@@ -11,7 +11,7 @@ from benchmarks.record import record
 
 MEGABYTES = (100, 1000)
 SHAPES = {"32 × 64": (32, 64), "8 × 2048": (8, 2048), "8 × 8192": (8, 8192)}
-BATCHES = 2000
+BATCHES = 500
 
 
 def measure(text: Path) -> dict[str, object]:

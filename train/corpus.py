@@ -57,7 +57,7 @@ def _open(path: Path) -> TextIO:
 
 
 def _check_text(text: str, path: Path, first_line: int) -> None:
-    undecodable = _UNDECODABLE.search(text)
+    undecodable = not text.isascii() and _UNDECODABLE.search(text)
     if (place := undecodable.start() if undecodable else text.find("\0")) >= 0:
         line = first_line + text.count("\n", 0, place)
         clue = "" if undecodable else " (it has a NUL byte, as UTF-16 and binary files do)"

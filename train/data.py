@@ -8,6 +8,7 @@ from typing import Any
 import grain
 import jax
 import numpy as np
+from grain.experimental import index_shuffle
 from jax.sharding import Mesh, NamedSharding
 
 from .config import Config
@@ -19,7 +20,7 @@ from .tokenizer import Tokenizer
 
 _CHECKED_AT_START = 1 << 28  # Tokens. Those past it are checked when a batch reads them.
 _PREFETCHED_BATCHES = 4
-_ENDLESS = 1 << 52  # Windows. Grain's own infinity overflows its arithmetic on lengths.
+_ENDLESS = 1 << 52  # Batches.
 
 
 def token_files(config: Config, tokenizer: Tokenizer, cache: Path) -> list[TokenFile]:
@@ -63,7 +64,7 @@ class Dataset:
             )
         self.val_batches = min(data.val_batches, max(1, windows // 10 // data.batch_size))
         self.train_windows = windows - self.val_batches * data.batch_size
-        # Grain shuffles epoch e with seed + e, which would give neighbouring seeds the same epochs.
+        # Epoch e is shuffled with seed + e, which would give neighbouring seeds the same epochs.
         self._seed = int(np.random.SeedSequence(config.seed).generate_state(1)[0])
 
     def read(self, windows: np.ndarray) -> np.ndarray:
@@ -87,11 +88,15 @@ class Dataset:
 
         return jax.make_array_from_callback((len(windows), self._length), NamedSharding(mesh, TOKENS), shard)
 
+    def _shuffled(self, batch: int) -> np.ndarray:
+        """The windows of one batch. Grain's permutation, called directly, costs a third of its `shuffle` and `batch`."""
+        last, first = self.train_windows - 1, batch * self._batch_size
+        places = (divmod(place, self.train_windows) for place in range(first, first + self._batch_size))
+        return np.array([index_shuffle(index, last, (self._seed + epoch) % 2**32, 4) for epoch, index in places])
+
     def training(self, mesh: Mesh, done: int = 0) -> grain.DatasetIterator[jax.Array]:
         """The endless batches after the first `done`. They depend on the seed, not on the mesh or the hosts."""
-        order = grain.MapDataset.range(self.train_windows).shuffle(self._seed).repeat()
-        batches = order[done * self._batch_size : _ENDLESS].batch(self._batch_size, batch_fn=np.array)
-        placed = batches.map(lambda windows: self._on_devices(windows, mesh))
+        placed = grain.MapDataset.range(done, _ENDLESS).map(lambda batch: self._on_devices(self._shuffled(batch), mesh))
         return iter(placed.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCHED_BATCHES)))
 
     def validation(self, mesh: Mesh) -> grain.MapDataset[jax.Array]:

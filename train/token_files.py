@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -82,8 +83,10 @@ class TokenFile:
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
         """[len(starts), length] tokens. The mapping ends with the call, so touched pages do not pile up."""
-        mapped = np.memmap(self.path, self.dtype, "r", self.offset, (self.count,)).view(np.ndarray)
-        windows = np.stack([mapped[start : start + length] for start in starts])
+        with open(self.path, "rb", buffering=0) as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        every_window = (self.count - length + 1, length)
+        windows = np.ndarray(every_window, self.dtype, mapped, self.offset, (self.dtype.itemsize,) * 2)[starts]
         if windows.min() < 0 or windows.max() >= self.vocab_size:
             row, column = np.argwhere((windows < 0) | (windows >= self.vocab_size))[0]
             raise UserError(
