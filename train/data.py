@@ -89,7 +89,7 @@ class Dataset:
         return jax.make_array_from_callback((len(windows), self._length), NamedSharding(mesh, TOKENS), shard)
 
     def _shuffled(self, batch: int) -> np.ndarray:
-        """The windows of one batch. Grain's permutation, called directly, costs a third of its `shuffle` and `batch`."""
+        """The windows of one batch. Grain's bare permutation costs a third of its `shuffle` and `batch`."""
         last, first = self.train_windows - 1, batch * self._batch_size
         places = (divmod(place, self.train_windows) for place in range(first, first + self._batch_size))
         return np.array([index_shuffle(index, last, (self._seed + epoch) % 2**32, 4) for epoch, index in places])
