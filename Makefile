@@ -14,6 +14,8 @@ EXTRAS ?= dev$(CUDA)
 READY := $(VENV)/installed-$(EXTRAS)
 # Test processes would fight over one GPU's memory.
 WORKERS ?= $(if $(CUDA),0,auto)
+# Modules are compiled when first used, which takes minutes less than compiling all at install time.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test lint gpu-report
 
@@ -36,5 +38,5 @@ gpu-report: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 or later with venv. Name one: make PYTHON=/path/to/python" >&2; exit 2; }
 	test -x $(BIN)/python || "$(PYTHON)" -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[$(EXTRAS)]"
 	touch $@
