@@ -190,7 +190,8 @@ def _enter(product: Product, epsilon: float, args: Entry, keep: bool) -> tuple[A
         amax = formats.amax(round_to(formats.amax(wide * args.gain, 1, keepdims=True) * inv_rms, args.x.dtype))
         x = Input(norm, amax=amax)
     y, saved = product.forward(x, args.w.as_input(), args.scales, dx=keep, dw=keep)
-    return y, (norm, saved)
+    # XLA would run a cuBLAS GEMM twice too, if a scan stacks its result. Here the barrier costs it no fused addition.
+    return lax.optimization_barrier(y), (norm, saved)
 
 
 def _enter_backward(product: Product, saved: tuple[RMSNorm | None, Saved], dy: Input) -> Entry:

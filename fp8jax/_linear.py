@@ -130,7 +130,9 @@ class Product:
         assert b is not None
         promote = gemm not in self.recipe.fast_accumulation or self.precision == lax.Precision.HIGHEST
         with jax.named_scope(gemm):
-            return self.backend.gemm(gather(a, a_stored), gather(b, b_stored), out_dtype=dtype, promote=promote)
+            y = self.backend.gemm(gather(a, a_stored), gather(b, b_stored), out_dtype=dtype, promote=promote)
+        # If a scan both stacks and uses a kernel's result, XLA runs the kernel a second time to write into the stack.
+        return lax.optimization_barrier(y) if gemm == "forward" and self.backend.name != "xla" else y
 
     def _fp8_wgrad(self, x_t: Scaled, dy_t: Scaled | None) -> Array:
         x, w, y = self.layout.x, self.layout.w, self.layout.y
