@@ -125,11 +125,12 @@ def test_a_prepared_weight_gives_the_same_results_with_no_further_cast(recipe):
         return fp8jax.matmul(x, w, state=state_for(recipe), recipe=recipe)
 
     results = jax.jit(functools.partial(with_gradients, lambda x, w: op(x, fp8jax.prepare(w, recipe))))(x, w, dy)
-    jax.tree.map(np.testing.assert_array_equal, results, three_gemms(x, w, dy, recipe))
+    # Only the order of float32 sums may differ. One FP8 value cast otherwise would show as 1e-4 or more.
+    assert max(map(error, results, three_gemms(x, w, dy, recipe))) < 1e-6
     hollow = jax.tree.map(
         lambda a: a * np.nan if a.dtype == np.float32 and a.shape == w.shape else a, fp8jax.prepare(w, recipe)
     )
-    np.testing.assert_array_equal(op(x, hollow), results[0])
+    assert error(op(x, hollow), results[0]) < 1e-6
 
 
 def test_a_prepared_weight_that_does_not_fit_the_call_is_cast_again():

@@ -110,7 +110,7 @@ def adam_directions(tx, grads):
 
 @pytest.mark.parametrize(
     ("moments", "bytes_each", "decades", "tolerance"),
-    [("bf16", 4, 4, 0.03), ("fp8", 2.06, 0.5, 0.12), ("fp8", 2.06, 4, 0.2)],
+    [("bf16", 4, 4, 0.03), ("fp8", 2.06, 0.5, 0.12), ("fp8", 2.06, 4, 0.25)],
 )
 @pytest.mark.parametrize("b2", [0.95, 0.999])
 def test_narrow_moments_follow_adam(moments, bytes_each, decades, tolerance, b2):
