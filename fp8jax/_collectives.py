@@ -74,7 +74,9 @@ def scatter(partial: Array, matrix: Matrix) -> Array:
     partial = partial.reshape(matrix.rows.gathered_shape + matrix.cols.gathered_shape)
     for dim, axes in enumerate(matrix.rows.extra + matrix.cols.extra):
         if axes:
-            partial = lax.psum_scatter(partial, axes, scatter_dimension=dim, tiled=True)
+            # The parts go in front, as in `_gather`. XLA would else transpose the result, and every stack of it.
+            parts = partial.reshape(*partial.shape[:dim], lax.axis_size(axes), -1, *partial.shape[dim + 1 :])
+            partial = lax.psum_scatter(jnp.moveaxis(parts, dim, 0), axes)
     return partial.reshape(matrix.rows.size, matrix.cols.size)
 
 
