@@ -8,7 +8,7 @@ model:
   scan: true
 
 precision:
-  # A pretrained model has a few huge activations, which one scale for a whole tensor serves badly.
+  # Scales for each token and output row keep a large activation from coarsening the rest, and suit any width.
   recipe: rowwise
 
 data:
