@@ -57,7 +57,7 @@ def _loss_and_gradients(
             padding = [(0, chunks * size - count)] + [(0, 0)] * (x.ndim - 1)
             return jnp.pad(x, padding).reshape(chunks, size, *x.shape[1:])
 
-        def one_chunk(d_rows: jax.Array, piece: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        def one_chunk(d_rows: jax.Array, piece: Any) -> Any:
             hidden, targets, weights = piece
             losses, d_logits = _chunk_loss(hidden, rows, targets)
             d_logits = (d_logits * weights[:, None]).astype(hidden.dtype)
@@ -65,7 +65,8 @@ def _loss_and_gradients(
             return d_rows, ((losses * weights).sum(), d_logits @ rows)
 
         pieces = in_chunks(hidden), in_chunks(targets - first), in_chunks(jnp.full(targets.shape, 1 / token_count))
-        d_rows, (losses, d_hidden) = lax.scan(one_chunk, jnp.zeros(rows.shape, jnp.float32), pieces)
+        scanned: Any = lax.scan(one_chunk, jnp.zeros(rows.shape, jnp.float32), pieces)
+        d_rows, (losses, d_hidden) = scanned
         d_hidden = d_hidden.reshape(chunks * size, -1)[:count].reshape(hidden.shape)
         d_hidden = lax.psum_scatter(d_hidden, "tensor", scatter_dimension=1, tiled=True)
         d_table = lax.psum(lax.psum_scatter(d_rows, "fsdp", scatter_dimension=1, tiled=True), "data")
