@@ -1,5 +1,4 @@
 import os
-from unittest import mock
 
 import jax
 import pytest
@@ -28,6 +27,9 @@ def quick_compiles(compiled_steps):
         compilation_cache.reset_cache()
 
     use(options)
-    with mock.patch.dict(os.environ, {name.upper(): str(value) for name, value in options.items()}):
+    # Only these names are restored: Mosaic GPU sets one of its own when it is first imported.
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in options.items():
+            patch.setenv(name.upper(), str(value))
         yield
     use(before)
