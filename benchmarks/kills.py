@@ -1,6 +1,5 @@
 """Twenty SIGKILLs at random moments, every other one aimed at a save. The run must end as one that nobody touched."""
 
-import itertools
 import os
 import random
 import signal
@@ -11,11 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.record import record
-from fp8jax.checkpoint import Checkpoints
 from tests.train import small
 
 KILLS = 20
-KEYS = ("precision.recipe=delayed", "steps=1500", "checkpoint.every=10", "checkpoint.keep=2")
+KEYS = ("precision.recipe=delayed", "steps=2000", "checkpoint.every=10", "checkpoint.keep=2")
 
 
 def wait_for(process: subprocess.Popen, condition: Callable[[], bool]) -> None:
@@ -25,8 +23,12 @@ def wait_for(process: subprocess.Popen, condition: Callable[[], bool]) -> None:
         time.sleep(0.005)
 
 
-def kill_once(folder: Path, during_save: bool, chance: random.Random) -> bool:
-    """Starts the run and kills it. Returns whether a checkpoint was half written then."""
+def newest_checkpoint(folder: Path) -> int:
+    return max((int(path.name) for path in folder.glob("checkpoints/*") if path.name.isdecimal()), default=0)
+
+
+def kill_once(folder: Path, during_save: bool, chance: random.Random) -> tuple[bool, int]:
+    """Lets the run commit a checkpoint, and kills it. Returns whether a save was under way, and that checkpoint."""
 
     def half_written() -> bool:
         try:
@@ -34,18 +36,18 @@ def kill_once(folder: Path, during_save: bool, chance: random.Random) -> bool:
         except FileNotFoundError:  # It was committed just now.
             return False
 
-    def last_write() -> int:
-        return max((path.stat().st_mtime_ns for path in folder.glob("metrics.jsonl")), default=0)
-
-    started = time.time_ns()
+    started, resumed_from = time.time_ns(), newest_checkpoint(folder)
     process = small.start(*KEYS, f"out_dir={folder}")
-    wait_for(process, lambda: last_write() > started)
+    wait_for(process, lambda: newest_checkpoint(folder) > resumed_from)
     if during_save:
         wait_for(process, half_written)
-    time.sleep(chance.uniform(0, 0.1 if during_save else 2))
+    time.sleep(chance.uniform(0, 0.1 if during_save else 1))
+    committed = newest_checkpoint(folder)
     process.kill()
-    small.finish(process, -signal.SIGKILL)
-    return half_written()
+    output = small.finish(process, -signal.SIGKILL)
+    if resumed_from and f"Resuming from step {resumed_from}." not in output:
+        raise RuntimeError(f"The trainer did not resume from step {resumed_from}:\n{output}")
+    return half_written(), committed
 
 
 def main() -> None:
@@ -54,16 +56,17 @@ def main() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{scratch}/compiled"
         whole, killed = Path(scratch, "whole"), Path(scratch, "killed")
         small.finish(small.start(*KEYS, f"out_dir={whole}", "checkpoint.every=0"))
-        in_a_save, newest = 0, [0]
+        in_a_save, lost, newest = 0, 0, []
         for kill in range(KILLS):
-            in_a_save += kill_once(killed, kill % 2 == 1, chance)
-            newest.append(max(Checkpoints(killed / "checkpoints").steps(), default=0))
+            was_saving, committed = kill_once(killed, kill % 2 == 1, chance)
+            newest.append(newest_checkpoint(killed))
+            in_a_save, lost = in_a_save + was_saving, lost + (newest[-1] < committed)
         small.finish(small.start(*KEYS, f"out_dir={killed}", "checkpoint.every=0"))
         figures = {
             "kills": KILLS,
             "kills_during_a_save": in_a_save,
-            "newest_checkpoint_after_each_kill": newest[1:],
-            "checkpoints_lost": sum(later < earlier for earlier, later in itertools.pairwise(newest)),
+            "newest_checkpoint_after_each_kill": newest,
+            "checkpoints_lost": lost,
             "checkpoints_damaged": len(list(killed.glob("checkpoints/*damaged*"))),
             "every_loss_is_identical": small.losses(killed) == small.losses(whole),
             "last_step_loss_and_val_loss": {"killed": small.losses(killed)[-1], "whole": small.losses(whole)[-1]},
