@@ -14,7 +14,7 @@ from . import _tally as tally
 from ._backends import Backend
 from ._collectives import agree
 from ._layout import Matrix
-from ._recipes import DelayedScaling, Recipe, block_of, dtype_of
+from ._recipes import DelayedScaling, Recipe, block_of, dtype_of, has_pow2_scales
 
 FAR_BELOW = 2.0**-6  # an amax this far under the history wastes too much of FP8's range
 
@@ -52,6 +52,7 @@ class Caster:
     def _cast(self, x: Input, scales: Array | None, direct: bool, transposed: bool, count: bool) -> Quantized:
         recipe, backend, matrix = self.recipe, self.backend, self.matrix
         dtype, block = dtype_of(recipe, self.tensor), block_of(recipe, self.tensor)
+        pow2 = has_pow2_scales(recipe)
 
         def cast_with(scale: Array, scale_t: Array) -> Quantized:
             return backend.quantize(
@@ -64,12 +65,12 @@ class Caster:
         if block == PER_ROW:
             of_rows, of_cols = backend.axis_amax(x.source)
             amaxes = agree(of_rows, matrix.cols), agree(of_cols, matrix.rows)
-            return cast_with(*(formats.scale_for(amax, dtype, pow2=True) for amax in amaxes))
+            return cast_with(*(formats.scale_for(amax, dtype, pow2) for amax in amaxes))
         if block != PER_TENSOR:
             return backend.quantize_blocks(x.source, dtype, block, direct=direct, transposed=transposed, count=count)
         if not isinstance(recipe, DelayedScaling) or scales is None:
             amax = agreed(backend.amax(x.source) if x.amax is None else x.amax)
-            scale = formats.scale_for(amax, dtype, pow2=isinstance(recipe, DelayedScaling))
+            scale = formats.scale_for(amax, dtype, pow2)
             return cast_with(scale, scale)._replace(amax=amax)
 
         history = tally.amax_history(scales)[self.tensor]

@@ -19,7 +19,7 @@ from ._blocks import spread
 from ._cast import Input
 from ._layout import Matrix, Spec, flat, partition_spec
 from ._qarray import QArray, full_block, wide_array
-from ._recipes import GRADIENT, RHS, Recipe, block_of
+from ._recipes import GRADIENT, RHS, Recipe, block_of, has_pow2_scales
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +84,7 @@ def ready_copies(x: Checked, order: Sequence[int], stored: Matrix, recipe: Recip
     if not recipe.uses_fp8:
         return None
     if isinstance(x, Prepared):
-        same_cast = (type(x.recipe), x.recipe.forward_dtype) == (type(recipe), recipe.forward_dtype)
+        same_cast = _weight_cast(x.recipe) == _weight_cast(recipe)
         same_matrix = list(order) == sorted(order) and not stored.batch.shape and len(stored.rows.shape) == 1
         return x.copies if tensor == RHS and same_cast and same_matrix and x.spec == stored.spec else None
     if not isinstance(x, QArray) or stored.batch.size * stored.rows.size * stored.cols.size != math.prod(x.shape):
@@ -99,6 +99,10 @@ def ready_copies(x: Checked, order: Sequence[int], stored: Matrix, recipe: Recip
     amax = jnp.broadcast_to(formats.amax(x.dequantize()), direct.data.shape[:-2])
     copies = usable[::-1] if tensor == RHS else usable
     return jax.tree.map(lambda leaf: leaf[None], Quantized(*copies, amax, None))
+
+
+def _weight_cast(recipe: Recipe) -> tuple[Any, ...]:
+    return type(recipe), recipe.forward_dtype, has_pow2_scales(recipe)
 
 
 def has_kernel(a: Block, b: Block) -> bool:

@@ -108,10 +108,22 @@ class DelayedScaling(Recipe):
 
 @dataclasses.dataclass(frozen=True)
 class RowwiseScaling(Recipe):
-    """One power-of-two scale for each row along a GEMM's contraction."""
+    """One scale for each row along a GEMM's contraction.
+
+    Args:
+        pow2: Round each scale up to a power of two. Without that, a row's largest element is cast exactly, which
+            helps where a few channels dominate, as in pretrained language models.
+    """
+
+    pow2: bool = True
 
     _name = "rowwise"
     _blocks = (PER_ROW,) * 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.pow2, bool):
+            raise ValueError(f"pow2 must be True or False, not {self.pow2!r}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +174,10 @@ def as_recipe(recipe: Recipe | str | None) -> Recipe:
 
 def history_len(recipe: Recipe) -> int:
     return recipe.history_len if isinstance(recipe, DelayedScaling) else 0
+
+
+def has_pow2_scales(recipe: Recipe) -> bool:
+    return recipe.pow2 if isinstance(recipe, RowwiseScaling) else not isinstance(recipe, CurrentScaling)
 
 
 def dtype_of(recipe: Recipe, tensor: int) -> DTypeLike:

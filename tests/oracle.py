@@ -13,6 +13,7 @@ RECIPES = {  # blocks of activations and gradients, of weights; the gradient's f
     "current": ((-1, -1), (-1, -1), E5M2, False),
     "delayed": ((-1, -1), (-1, -1), E5M2, True),
     "rowwise": ((1, -1), (1, -1), E4M3, True),
+    "rowwise, exact": ((1, -1), (1, -1), E4M3, False),
     "block": ((1, 128), (128, 128), E4M3, True),
     "mxfp8": ((1, 32), (1, 32), E4M3, True),
 }

@@ -90,6 +90,7 @@ class PrecisionConfig:
     gradient_dtype: str | None = _one_of(None, "e4m3", "e5m2")
     fast_accumulation: list[str] | None = field(default=None, metadata={"choices": GEMMS})
     high_precision: list[str] | None = field(default=None, metadata={"choices": GEMMS})
+    pow2: bool = True  # Only `rowwise` reads it.
     # Options that only `delayed` reads.
     history_len: int = _within(16, 1)
     margin: float = _within(0.0, 0)
@@ -109,6 +110,8 @@ class PrecisionConfig:
         for name in ("fast_accumulation", "high_precision"):
             if (gemms := getattr(self, name)) is not None:
                 options[name] = tuple(gemms)
+        if self.recipe == "rowwise":
+            options["pow2"] = self.pow2
         if self.recipe == "delayed":
             options |= {name: getattr(self, name) for name in ("history_len", "margin", "interval", "rescale")}
             options["algo"] = self.algo.lower()

@@ -140,6 +140,8 @@ def test_a_prepared_weight_that_does_not_fit_the_call_is_cast_again():
     np.testing.assert_array_equal(
         fp8jax.dot_general(dy, prepared, dims), fp8jax.dot_general(dy, w, dims, recipe="block")
     )
+    exact = functools.partial(fp8jax.matmul, x, recipe=fp8jax.RowwiseScaling(pow2=False))
+    np.testing.assert_array_equal(exact(fp8jax.prepare(w, "rowwise")), exact(w))
 
 
 def test_vmap_scales_each_example_alone():

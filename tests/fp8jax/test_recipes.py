@@ -80,6 +80,12 @@ def test_chosen_dtypes(name, formats):
         assert error(actual, expected) < 1e-5
 
 
+def test_row_scales_need_not_be_powers_of_two():
+    args = operands()
+    results = three_gemms(*args, fp8jax.RowwiseScaling(pow2=False))
+    assert max(map(error, results, oracle.three_gemms(*args, "rowwise, exact"))) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["delayed", "rowwise"])
 @pytest.mark.parametrize("wide", [("forward",), ("dgrad",), ("wgrad",), ("forward", "dgrad", "wgrad")])
 def test_high_precision_spares_only_the_gemms_it_names(name, wide):
@@ -128,6 +134,7 @@ def test_recipes_are_values():
         ("block", {"margin": 1}, "no option margin"),
         ("current", {"high_precision": ("backward",)}, "wgrad"),
         ("current", {"forward_dtype": jnp.float16}, "not an FP8 dtype"),
+        ("rowwise", {"pow2": "no"}, "True or False"),
         ("delayed", {"history_len": 0}, "history_len"),
         ("delayed", {"interval": 1.5}, "interval"),
         ("delayed", {"margin": float("nan")}, "margin"),

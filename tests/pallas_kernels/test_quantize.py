@@ -75,6 +75,16 @@ def test_one_scale_gives_the_bytes_of_xla(backend, kind):
 
 
 @pytest.mark.parametrize("backend", KERNELS)
+def test_row_scales_that_are_not_powers_of_two_give_the_bytes_of_xla(backend):
+    def with_row_scales(backend, x, of_rows, of_columns):
+        return backend.quantize(x, E4M3, of_rows, of_columns, count=True)
+
+    x = source("bfloat16", *shape_for(backend))
+    scales = [np.asarray(amax, F32) / np.float32(448) for amax in XLA.axis_amax(x)]
+    assert_same(run(with_row_scales, backend, x, *scales), run(with_row_scales, XLA, x, *scales))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize(
     ("function", "kind"),
     [(by_row, "float16"), (by_run, "bfloat16"), (by_tile, "float32"), (transposed_only, "float32")],

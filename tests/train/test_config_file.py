@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import fp8jax
 from fp8jax_train.cli import main
 from fp8jax_train.config import Config, flatten
 from fp8jax_train.config_file import config_from_dict, load_config, shipped_configs
@@ -42,6 +43,11 @@ def test_overrides_win_and_text_stays_text():
     assert (config.out_dir, config.data.paths, config.optim.eps) == ("007", ["no: [a] #1.txt"], 1e-6)
     assert config.precision.high_precision == ["wgrad"]
     assert load_config("tiny", ["data.path=[a.txt,b.txt]"]).data.paths == ["a.txt", "b.txt"]
+
+
+def test_pow2_reaches_the_rowwise_recipe():
+    config = load_config("tiny", ["precision.recipe=rowwise", "precision.pow2=false"])
+    assert config.precision.build_recipe() == fp8jax.RowwiseScaling(pow2=False)
 
 
 def test_each_recipe_and_seed_has_its_own_default_folder():
