@@ -98,6 +98,9 @@ def quantize(
     static: Annotated[
         bool, typer.Option("--static", help="Fix each layer's activation scale, from its exact amax on --data.")
     ] = False,
+    fit: Annotated[
+        bool, typer.Option("--fit", help="Choose scales and roundings that keep each layer's outputs on --data.")
+    ] = False,
     keep_worst: Annotated[int, typer.Option(min=0, help="Keep this many layers, the worst, in BF16.")] = 0,
     max_tokens: Annotated[int, typer.Option(min=1, help="How much of --data to calibrate on.")] = 8192,
     seq_len: SeqLen = None,
@@ -109,6 +112,10 @@ def quantize(
     recipe, out = one_of("--recipe", recipe, RECIPES), out.expanduser()
     if static and not data:
         raise UserError("--static takes its scales from forward passes. Give text for them with --data PATH.")
+    if fit and not data:
+        raise UserError("--fit needs to see each layer's inputs. Give text for them with --data PATH.")
+    if fit and recipe == "block":
+        raise UserError("--fit does not write the block layout. Use --recipe rowwise or current.")
     if static and recipe == "block":
         raise UserError("The block layout has dynamic activation scales only. Use --recipe rowwise or current.")
     from .hf.calibration import measure, worst
@@ -120,12 +127,12 @@ def quantize(
             raise UserError(f"--keep-worst {keep_worst} would leave none of the {count} layers in FP8.")
         layout = _layout(source, recipe, static, block_size)
         assert layout is not None
-        identity = _identity(source, layout, keep_worst=keep_worst)
+        identity = _identity(source, layout, keep_worst=keep_worst) | ({"fit": True} if fit else {})
         check_destination(out, identity)
         windows = source.windows(data, seq_len, max_tokens, text_field) if data else None
         report: dict[str, Any] = {"calibration_tokens": 0 if windows is None else windows[:, 1:].size}
         with exporting(out, identity, report) as folder:
-            measured = measure(source, layout, windows)
+            measured = measure(source, layout, windows, fit)
             kept = worst(measured, keep_worst)
             _show_errors(measured, kept, f"output on {report['calibration_tokens']:,} tokens" if data else "weights")
             report |= {"errors": {name: layer.error for name, layer in measured.items()}, "kept_in_bf16": kept}

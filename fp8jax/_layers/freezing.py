@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jax import Array
 from .. import _formats as formats
 from .._qarray import QArray, quantize
 from .._recipes import CurrentScaling, Recipe
+from .fitting import fitted, gram_of
 from .geometry import Geometry
 from .report import Layer
 
@@ -22,11 +24,17 @@ from .report import Layer
 class _Readings:
     """What the probes of one pass send to the host. A callback gets out of any `jit`, `scan` or `vmap`."""
 
-    def __init__(self) -> None:
+    def __init__(self, wants_grams: bool) -> None:
+        self.wants_grams = wants_grams
         self.rows: list[tuple[int, np.ndarray]] = []
+        self.grams: dict[int, np.ndarray] = {}
+        self._adding = threading.Lock()
 
-    def add(self, slot: Any, values: Any) -> np.float32:
+    def add(self, slot: Any, values: Any, gram: Any) -> np.float32:
         self.rows.append((int(slot), np.asarray(values, np.float64)))
+        if gram is not None:
+            with self._adding:
+                self.grams[int(slot)] = self.grams.get(int(slot), 0) + np.asarray(gram)
         return np.float32(0)
 
 
@@ -36,16 +44,30 @@ class Probe:
     """Travels with a layer's variables, and so is sliced with them if the layer is one of a stack."""
 
     slot: Array
+    data: Array  # of the FP8 kernel that is on trial
+    scale: Array
     readings: _Readings = dataclasses.field(metadata={"static": True})
 
-    def record(self, x: Array, y: Array, exact: Array) -> Array:
-        """Returns `exact`, made to depend on the callback: Linen's `nn.scan` refuses one with a declared effect."""
+    def record(self, x: Array, contracting: tuple[int, ...] | None, y: Array, exact: Array) -> Array:
+        """Returns `exact`, made to depend on the callback: Linen's `nn.scan` refuses one with a declared effect.
+
+        `contracting` has the axes of `x` that meet the kernel's first axes, or is None if the product is not dense.
+        """
         wide = exact.astype(jnp.float32)
         values = jnp.stack([formats.amax(x), jnp.sum((y.astype(jnp.float32) - wide) ** 2), jnp.sum(wide**2)])
-        arguments = jax.lax.stop_gradient((self.slot.reshape(()), values))
+        gram = gram_of(x, contracting) if self.readings.wants_grams and contracting else None
+        arguments = jax.lax.stop_gradient((self.slot.reshape(()), values, gram))
         scalar = jax.ShapeDtypeStruct((), jnp.float32)
         zero = jax.pure_callback(self.readings.add, scalar, *arguments, vmap_method="sequential")
         return exact + zero.astype(exact.dtype)
+
+
+class _Measured(NamedTuple):
+    """By path, for the layers that ran."""
+
+    amaxes: dict[str, np.ndarray]  # of the input of each layer of a stack
+    errors: dict[str, float]  # of the output of a stack's worst layer
+    grams: dict[str, np.ndarray]  # [layers of a stack, k, k], if asked for and the layer is dense
 
 
 class Candidate(NamedTuple):
@@ -77,34 +99,42 @@ class Outcome(NamedTuple):
 Run = Callable[[Mapping[str, Probe], Mapping[str, Array]], Any]
 
 
-def check_options(calibrate: Any, static: bool, keep_worst: int) -> None:
+def check_options(calibrate: Any, static: bool, fit: bool, keep_worst: int) -> None:
     if calibrate is not None and not callable(calibrate):
         raise TypeError(f"calibrate must be a function that runs the model, not a {type(calibrate).__name__}.")
-    if static and calibrate is None:
-        raise ValueError("Static input scales come from forward passes. Pass calibrate=, a function that runs them.")
+    if (static or fit) and calibrate is None:
+        needing = "Static input scales" if static else "Fitted kernels"
+        raise ValueError(f"{needing} come from forward passes. Pass calibrate=, a function that runs them.")
     if not isinstance(keep_worst, numbers.Integral) or keep_worst < 0:
         raise ValueError(f"keep_worst is a number of layers, 0 or more, not {keep_worst!r}.")
 
 
-def decide(candidates: Mapping[str, Candidate], run: Run | None, static: bool, keep_worst: int) -> dict[str, Outcome]:
+def decide(
+    candidates: Mapping[str, Candidate], run: Run | None, static: bool, fit: bool, keep_worst: int
+) -> dict[str, Outcome]:
     """What becomes of each kernel. `run(probes, input_scales)` makes the user's forward passes."""
     if candidates and keep_worst >= len(candidates):
         raise ValueError(f"keep_worst={keep_worst} would leave none of the {len(candidates)} layers in FP8.")
-    frozen = {path: _frozen(candidate) for path, candidate in candidates.items()}
-    errors = {path: _concrete(error) for path, (_, error) in frozen.items()}
+    nearest = {path: _frozen(candidate) for path, candidate in candidates.items()}
+    kernels = {path: kernel for path, (kernel, _) in nearest.items()}
+    errors = {path: _concrete(error) for path, (_, error) in nearest.items()}
     if faulty := [path for path, error in errors.items() if error is not None and not math.isfinite(error)]:
         raise ValueError(f"The kernel of {', '.join(faulty)} holds a NaN or inf.")
     input_scales: dict[str, Array] = {}
     measured: dict[str, float] = {}
+    grams: dict[str, np.ndarray] = {}
     if run is not None and candidates:
-        amaxes, measured = _measure(candidates, run, {})
+        amaxes, measured, grams = _measure(candidates, kernels, run, {}, wants_grams=fit)
+        for path, gram in grams.items():
+            kernels[path] = fitted(candidates[path].kernel, kernels[path], gram, candidates[path].geometry)
         if static:
             input_scales = {
                 path: formats.scale_for(jnp.asarray(amax), candidates[path].recipe.forward_dtype, pow2=False)
                 for path, amax in amaxes.items()
                 if amax.all()
             }
-            _, measured = _measure(candidates, run, input_scales)
+        if static or fit:
+            measured = _measure(candidates, kernels, run, input_scales, wants_grams=False).errors
     errors |= measured
     if keep_worst and None in errors.values():
         raise ValueError("keep_worst needs the kernels' values. For an abstract model, pass those layers as exclude=.")
@@ -113,18 +143,18 @@ def decide(candidates: Mapping[str, Candidate], run: Run | None, static: bool, k
     def outcome(path: str) -> Outcome:
         if path in worst:
             return Outcome(None, None, errors[path], f"kept wide, as one of the worst {keep_worst}")
-        why = "frozen, with a static input scale" if path in input_scales else "frozen"
+        why = "frozen and fitted" if path in grams else "frozen"
+        if path in input_scales:
+            why += ", with a static input scale"
+        if fit and path in measured and path not in grams:
+            why += "; rounded to nearest, as only a dense product with no batch axes can be fitted"
         if run is not None and path not in measured:
             why += "; calibrate never called it, so the error is its kernel's"
         if static and path not in input_scales:
             why += "; its input scale stays dynamic, as calibrate gave it no values"
-        return Outcome(frozen[path][0], input_scales.get(path), errors[path], why)
+        return Outcome(kernels[path], input_scales.get(path), errors[path], why)
 
     return {path: outcome(path) for path in candidates}
-
-
-def quantized_kernel(kernel: Array, recipe: Recipe, block: tuple[int, ...]) -> QArray:
-    return quantize(kernel, recipe.forward_dtype, block=block, pow2=not isinstance(recipe, CurrentScaling))
 
 
 def _frozen(candidate: Candidate) -> tuple[QArray, Any]:
@@ -139,7 +169,8 @@ def _frozen(candidate: Candidate) -> tuple[QArray, Any]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _with_error(kernel: Array, recipe: Recipe, block: tuple[int, ...], stack_axes: tuple[int, ...]) -> Any:
-    frozen, wide = quantized_kernel(kernel, recipe, block), kernel.astype(jnp.float32)
+    frozen = quantize(kernel, recipe.forward_dtype, block=block, pow2=not isinstance(recipe, CurrentScaling))
+    wide = kernel.astype(jnp.float32)
     axes = tuple(axis for axis in range(kernel.ndim) if axis not in stack_axes)
     wrong, whole = jnp.sum((frozen.dequantize() - wide) ** 2, axes), jnp.sum(wide**2, axes)
     return frozen, jnp.sqrt(jnp.max(wrong / jnp.where(whole > 0, whole, 1)))
@@ -150,19 +181,23 @@ def _concrete(error: Any) -> float | None:
 
 
 def _measure(
-    candidates: Mapping[str, Candidate], run: Run, input_scales: Mapping[str, Array]
-) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """The input amax of each layer of each stack that ran, and the output error of its worst layer."""
-    readings, slots, count = _Readings(), {}, 0
+    candidates: Mapping[str, Candidate],
+    kernels: Mapping[str, QArray],
+    run: Run,
+    input_scales: Mapping[str, Array],
+    wants_grams: bool,
+) -> _Measured:
+    readings, slots, count = _Readings(wants_grams), {}, 0
     for path, candidate in candidates.items():
         slots[path] = count + np.arange(math.prod(candidate.stack_shape), dtype=np.int32).reshape(candidate.stack_shape)
         count += slots[path].size
-    jax.block_until_ready(run({path: Probe(jnp.asarray(slot), readings) for path, slot in slots.items()}, input_scales))
+    probes = {path: Probe(jnp.asarray(slots[path]), q.data, q.scale, readings) for path, q in kernels.items()}
+    jax.block_until_ready(run(probes, input_scales))
     jax.effects_barrier()
     if not readings.rows:
         raise ValueError(
             "calibrate called no layer. It must run the model that it is given, with a jitted function returning the "
-            "result, and over a list rather than an iterator: static scales call it twice."
+            "result, and over a list rather than an iterator: static and fit call it twice."
         )
     amax, sums = np.zeros(count, np.float32), np.zeros((count, 3))
     for slot, (seen, wrong, whole) in readings.rows:
@@ -173,4 +208,10 @@ def _measure(
     slots = {path: slot for path, slot in slots.items() if calls[slot].any()}
     if faulty := [path for path, slot in slots.items() if not np.isfinite(amax[slot] + error[slot]).all()]:
         raise ValueError(f"During calibration a NaN or inf reached {', '.join(faulty)}.")
-    return {path: amax[slot] for path, slot in slots.items()}, {p: float(error[s].max()) for p, s in slots.items()}
+    grams = {
+        path: np.stack([readings.grams.pop(int(index)) for index in slot.flat])
+        for path, slot in slots.items()
+        if all(int(index) in readings.grams and np.isfinite(readings.grams[int(index)]).all() for index in slot.flat)
+    }
+    errors = {path: float(error[slot].max()) for path, slot in slots.items()}
+    return _Measured({path: amax[slot] for path, slot in slots.items()}, errors, grams)

@@ -13,10 +13,10 @@ from .._conv import conv_general_dilated
 from .._einsum import einsum
 from .._operands import dtype_of
 from .._ops import dot_general
-from .._qarray import quantize
+from .._qarray import QArray, quantize
 from .._recipes import Recipe
 from .._state import ScaleState
-from .freezing import Probe, quantized_kernel
+from .freezing import Probe
 from .geometry import Geometry
 
 _STOCK_HOOKS = {
@@ -42,8 +42,13 @@ class Site:
         """Whether the input must exist as a wide array, so that it cannot be fused with its cast."""
         return self.input_scale is not None or self.probe is not None
 
-    def dot_general(self, x: Array, w: Any, *args: Any, **kwargs: Any) -> Array:
-        return self._multiply(lambda x, w, **options: dot_general(x, w, *args, **options), x, w, **kwargs)
+    def dot_general(self, x: Array, w: Any, dimension_numbers: Any, *args: Any, **kwargs: Any) -> Array:
+        def op(x: Array, w: Any, **options: Any) -> Array:
+            return dot_general(x, w, dimension_numbers, *args, **options)
+
+        (of_x, of_w), (batch, _) = dimension_numbers
+        is_dense = not batch and tuple(of_w) == tuple(range(len(of_w)))
+        return self._multiply(op, x, w, contracting=tuple(of_x) if is_dense else None, **kwargs)
 
     def conv_general_dilated(self, x: Array, w: Any, *args: Any, **kwargs: Any) -> Array:
         return self._multiply(lambda x, w, **options: conv_general_dilated(x, w, *args, **options), x, w, **kwargs)
@@ -52,7 +57,13 @@ class Site:
         return self._multiply(functools.partial(einsum, subscripts), x, w, **kwargs)
 
     def _multiply(
-        self, op: Callable[..., Array], x: Array, w: Any, preferred_element_type: Any = None, **kwargs: Any
+        self,
+        op: Callable[..., Array],
+        x: Array,
+        w: Any,
+        contracting: tuple[int, ...] | None = None,
+        preferred_element_type: Any = None,
+        **kwargs: Any,
     ) -> Array:
         dtype = x.dtype if preferred_element_type is None else preferred_element_type
         op = functools.partial(op, preferred_element_type=dtype, state=self.state, backend=self.backend, **kwargs)
@@ -62,8 +73,8 @@ class Site:
         if self.probe is None:
             return op(lhs, w, recipe=self.recipe)
         wide = op(x, w, recipe=self.recipe.without_fp8())
-        frozen = quantized_kernel(w, self.recipe, self.geometry.block(self.recipe))
-        return self.probe.record(x, op(lhs, frozen, recipe=self.recipe), wide)
+        frozen = QArray(self.probe.data, self.probe.scale, self.geometry.block(self.recipe), w.dtype)
+        return self.probe.record(x, contracting, op(lhs, frozen, recipe=self.recipe), wide)
 
 
 def refuse_obstacle(layer: Any) -> None:

@@ -25,6 +25,7 @@ def freeze(
     exclude: Patterns = None,
     calibrate: Callable[[Model, Any], Any] | None = None,
     static: bool = False,
+    fit: bool = False,
     keep_worst: int = 0,
     **kwargs: Any,
 ) -> tuple[Model, dict[str, Any], Report]:
@@ -36,7 +37,7 @@ def freeze(
     Returns:
         The model, its variables, and a report with each layer's error.
     """
-    check_options(calibrate, static, keep_worst)
+    check_options(calibrate, static, fit, keep_worst)
     selection = Selection.of(recipe, include, exclude)
     found = findings_of(model, args, kwargs)
     if recipe is not None or not Report(found.rows.values()).converted:
@@ -65,7 +66,7 @@ def freeze(
         return calibrate and calibrate(model, unflatten_dict(flat | added))
 
     kept_wide: dict[Any, str] = {}
-    for path, outcome in decide(candidates, calibrate and run, static, keep_worst).items():
+    for path, outcome in decide(candidates, calibrate and run, static, fit, keep_worst).items():
         rows[path] = outcome.applied_to(rows[path])
         if outcome.kernel is None:
             kept_wide[re.compile(f"^{re.escape(path)}$")] = "bf16"

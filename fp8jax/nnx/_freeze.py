@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 from flax import nnx
 from jax import Array
 
@@ -24,6 +23,7 @@ def freeze(
     *,
     calibrate: Callable[[Any], Any] | None = None,
     static: bool = False,
+    fit: bool = False,
     keep_worst: int = 0,
 ) -> Report:
     """Stores the kernels of `model` in FP8, at one byte an element, in place. They are no longer parameters.
@@ -40,6 +40,8 @@ def freeze(
             bits. With it, a layer's error is that of its output; without it, that of its kernel.
         static: Give each input one fixed scale, from the exact amax that `calibrate` showed it. This calls `calibrate`
             twice, and the layers then have no gradient.
+        fit: Choose each dense kernel's scales and roundings to keep its outputs on the inputs that `calibrate` showed
+            it. This calls `calibrate` twice, and holds `in_features`² floats for each layer on the host.
         keep_worst: Leave this many layers, those with the largest error, out of FP8. A stack counts as one.
 
     Returns:
@@ -49,7 +51,7 @@ def freeze(
     >>> freeze(layer, "rowwise").errors[""] < 0.03, layer.frozen_kernel.scale.shape
     (True, (1, 128))
     """
-    check_options(calibrate, static, keep_worst)
+    check_options(calibrate, static, fit, keep_worst)
     selection = Selection.of(recipe, include, exclude)
     keeps_recipes = recipe is None and bool(_selected(checked_model(model), Selection.of(None, None, None)))
 
@@ -73,7 +75,7 @@ def freeze(
         probed = nnx.clone(trial)
         for path, layer in _selected(probed, selection).items():
             if path in probes:
-                layer.probe = Probed(jax.tree.map(lambda slot, path=path: slot.reshape(stacks[path]), probes[path]))
+                layer.probe = Probed(dataclasses.replace(probes[path], slot=probes[path].slot.reshape(stacks[path])))
             if path in input_scales:
                 layer.input_scale = Frozen(input_scales[path].reshape(stacks[path]))
         return calibrate and calibrate(probed)
@@ -82,7 +84,7 @@ def freeze(
         path: Candidate(layer.kernel.get_value(), layer._geometry(), as_recipe(layer.recipe))
         for path, layer in layers.items()
     }
-    outcomes = decide(candidates, calibrate and run, static, keep_worst)
+    outcomes = decide(candidates, calibrate and run, static, fit, keep_worst)
     rows = {row.path: row for row in converted(model)}
     for path, layer in _selected(model, selection).items():
         if (outcome := outcomes.get(path)) is None:

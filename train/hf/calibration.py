@@ -1,4 +1,4 @@
-"""Each projection's quantization error and static input scale. One block is on the device at a time."""
+"""Each projection's quantization error, static input scale and fitted kernel. One block is on the device at a time."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,16 @@ from ..errors import UserError
 from ..model import PROJECTIONS, Block
 from .forward import Forward, batches, embed
 from .layouts import Layout
-from .pretrained import Pretrained
+from .pretrained import Pretrained, as_served
 
 
 class Measured(NamedTuple):
     error: float  # relative L2: of the output on the calibration text, or of the kernel if there is none
     input_scale: float | None
+    fitted: fp8jax.QArray | None  # on the host
 
 
-def measure(model: Pretrained, layout: Layout, windows: np.ndarray | None) -> dict[str, Measured]:
+def measure(model: Pretrained, layout: Layout, windows: np.ndarray | None, fit: bool = False) -> dict[str, Measured]:
     """By layer name. Each layer sees the inputs of the unquantized model, so its error is its own."""
     attend, found = Forward(model.config).attend, {}
     inputs = [] if windows is None else [embed(model.ends, batch[:, :-1]) for batch in batches(windows)]
@@ -32,15 +33,17 @@ def measure(model: Pretrained, layout: Layout, windows: np.ndarray | None) -> di
         block = model.wide_block(index)
         try:
             report = fp8jax.nnx.freeze(
-                block, layout.recipe, calibrate=calibrate if inputs else None, static=layout.static
+                block, as_served(layout.recipe), calibrate=calibrate if inputs else None, static=layout.static, fit=fit
             )
         except ValueError as error:
             raise UserError(f"{model.name}, block {index}: {error}") from error
         inputs = list(outputs)
         for name in PROJECTIONS:
+            layer = block.projection(name)
             # A layer that saw nothing but zeros gets no scale from `freeze`, and the layout needs one.
-            scale = float(getattr(block.projection(name), "input_scale", np.ones(()))[...]) if layout.static else None
-            found[f"blocks/{index}/{name}"] = Measured(report.errors[name], scale)
+            scale = float(getattr(layer, "input_scale", np.ones(()))[...]) if layout.static else None
+            fitted = jax.device_get(layer.frozen_kernel) if fit else None
+            found[f"blocks/{index}/{name}"] = Measured(report.errors[name], scale, fitted)
     return found
 
 

@@ -30,27 +30,37 @@ def _bf16(weight: np.ndarray) -> np.ndarray:
     return weight.astype(ml_dtypes.bfloat16)
 
 
+def _by_module(model: Pretrained, projection: str, whole: fp8jax.QArray, layout: Layout) -> list[tuple[Any, Any]]:
+    """Each module's data and scales, out of a kernel that has one scale, or one for each output feature."""
+    parts, scale = split(projection, np.asarray(whole.data), model.config), np.asarray(whole.scale)
+    scales = [scale.reshape(1)] * len(parts) if layout.block == PER_TENSOR else split(projection, scale, model.config)
+    return list(zip(parts, scales, strict=True))
+
+
 def _in_fp8(model: Pretrained, projection: str, kernel: np.ndarray, layout: Layout) -> list[tuple[Any, Any]]:
     """Each module's data and scales, by the rules of `fp8jax.nnx.freeze`, but with blocks that start at the module."""
     if layout.block == PER_TENSOR:  # vLLM fuses these modules as we do, and needs one scale for them all.
-        whole = _quantize(kernel)
-        return [(data, whole.scale.reshape(1)) for data in split(projection, np.asarray(whole.data), model.config)]
+        return _by_module(model, projection, _quantize(kernel), layout)
     parts = (_quantize(part, block=layout.block, pow2=True) for part in split(projection, kernel, model.config))
     return [(part.data, part.scale) for part in parts]
 
 
-def _projection(model: Pretrained, index: int, projection: str, layout: Layout | None, scale: float | None) -> Tensors:
+def _projection(
+    model: Pretrained, index: int, projection: str, layout: Layout | None, measured: Measured | None
+) -> Tensors:
     names, prefix = modules(index, projection), f"blocks/{index}/{projection}"
     kernel = model.weight(f"{prefix}/kernel")
     if layout is None:
         for module, weight in zip(names, split(projection, _bf16(kernel), model.config), strict=True):
             yield f"{module}.weight", weight
     else:
-        for module, (data, scales) in zip(names, _in_fp8(model, projection, kernel, layout), strict=True):
+        fitted = measured.fitted if measured else None
+        parts = _by_module(model, projection, fitted, layout) if fitted else _in_fp8(model, projection, kernel, layout)
+        for module, (data, scales) in zip(names, parts, strict=True):
             yield f"{module}.weight", np.asarray(data)
             yield f"{module}.{layout.scale_name}", np.asarray(scales)
-            if layout.static:
-                yield f"{module}.input_scale", np.array([scale], np.float32)
+            if measured and layout.static:
+                yield f"{module}.input_scale", np.array([measured.input_scale], np.float32)
     if projection == "qkv" and model.config.qkv_bias:
         for module, bias in zip(names, split(projection, model.weight(f"{prefix}/bias"), model.config), strict=True):
             yield f"{module}.bias", _bf16(bias)
@@ -67,8 +77,7 @@ def _tensors(
             yield in_layer(index, theirs), _bf16(model.weight(f"blocks/{index}/{ours}"))
         for projection in MODULES:
             name = f"blocks/{index}/{projection}"
-            scale = measured[name].input_scale if name in measured else None
-            yield from _projection(model, index, projection, None if name in kept else layout, scale)
+            yield from _projection(model, index, projection, None if name in kept else layout, measured.get(name))
 
 
 def _config(model: Pretrained, layout: Layout | None, kept: Collection[str]) -> dict[str, Any]:

@@ -30,6 +30,11 @@ from .windows import first_windows
 STORED = "stored"  # In place of a recipe: an FP8 model as its files have it.
 
 
+def as_served(recipe: str) -> fp8jax.Recipe:
+    """vLLM and compressed-tensors scale each token by its exact amax, where training rounds to a power of two."""
+    return fp8jax.RowwiseScaling(pow2=False) if recipe == "rowwise" else fp8jax.get_recipe(recipe)
+
+
 class Pretrained:
     """Call its methods under `jax.set_mesh(self.mesh)`, as `opened` does."""
 
@@ -136,7 +141,7 @@ class Pretrained:
                 data, scale = self._placed(stored.data), self._placed(stored.scale)
                 layer = block.projection(name)
                 layer.freeze_kernel(fp8jax.QArray(data, scale, stored.block), stored.input_scale)
-                layer.recipe = fp8jax.get_recipe(self.layout.recipe)
+                layer.recipe = as_served(self.layout.recipe)
         return self._filled(block, f"blocks/{index}/", DTYPES[self.config.dtype])
 
     def block(self, index: int, recipe: str) -> Block:
@@ -147,7 +152,7 @@ class Pretrained:
         if recipe == "bf16":
             return self._filled(self._empty_block, f"blocks/{index}/", dtype)
         block = self.wide_block(index)
-        fp8jax.nnx.freeze(block, recipe)
+        fp8jax.nnx.freeze(block, as_served(recipe))
         nnx.update(block, jax.tree.map(lambda array: array.astype(dtype), nnx.state(block, nnx.Param)))
         return block
 

@@ -151,6 +151,8 @@ def test_a_frozen_kernel_keeps_its_sharding_and_annotations():
     ("options", "message"),
     [
         ({"static": True}, "Pass calibrate="),
+        ({"fit": True}, "Pass calibrate="),
+        ({"calibrate": lambda model: forward(model, X * np.inf), "fit": True}, "NaN or inf reached layers/0"),
         ({"calibrate": [X]}, "must be a function"),
         ({"calibrate": lambda model: None}, "called no layer"),
         ({"calibrate": lambda model: forward(model, X * np.inf)}, "NaN or inf reached layers/0"),

@@ -19,6 +19,7 @@ from tests.train.hf.folders import (
     FAMILIES,
     ONE_WINDOW,
     TEXT,
+    by_block,
     by_row,
     by_tensor,
     byte_windows,
@@ -85,7 +86,7 @@ def test_each_layout_is_written_reported_and_read_back(options, scale, shape, qw
     for name, tensor in dequantized(tmp_path / "wide").items():
         np.testing.assert_allclose(tensor, values[name], rtol=2**-8)
     loss = json.loads(output("eval", out, "--data", text, *ONE_WINDOW, "--json"))["recipes"]["stored"]["loss"]
-    inputs = by_tensor if shape == (1,) else by_row  # No row is longer than a block of activations.
+    inputs = {"current": by_tensor, "rowwise": by_row, "block": by_block}[options[1]]
     assert loss == pytest.approx(reference_loss(out, byte_windows(1, 32), inputs=inputs), abs=1e-4)
 
 
@@ -148,6 +149,21 @@ def test_static_scales_are_the_exact_amax_and_the_worst_stay_wide(qwen, tmp_path
     assert loss == pytest.approx(reference_loss(out, byte_windows(1, 32), inputs=static), abs=1e-4)
 
 
+@pytest.mark.parametrize(("recipe", "inputs"), [("current", by_tensor), ("rowwise", by_row)])
+def test_fitted_weights_keep_the_outputs_better(recipe, inputs, qwen, tmp_path, text, output, refusal):
+    fitted, nearest, seen = tmp_path / "fitted", tmp_path / "nearest", {}
+    output("quantize", qwen, "--out", fitted, "--recipe", recipe, "--fit", "--data", text, *SHORT)
+    output("export", qwen, "--out", nearest, "--recipe", recipe)
+    reference_loss(qwen, byte_windows(4, 32), inputs=lambda x, module: seen.setdefault(module, []).append(x) or x)
+    weights = [dequantized(folder) for folder in (fitted, nearest, qwen)]
+    for module, xs in seen.items():
+        ours, plain, exact = (np.concatenate(xs) @ tensors[f"{module}.weight"].T for tensors in weights)
+        assert error(ours, exact) < 0.9 * error(plain, exact), module
+    loss = json.loads(output("eval", fitted, "--data", text, *ONE_WINDOW, "--json"))["recipes"]["stored"]["loss"]
+    assert loss == pytest.approx(reference_loss(fitted, byte_windows(1, 32), inputs=inputs), abs=1e-4)
+    assert "holds something else" in refusal("quantize", qwen, "--out", fitted, "--recipe", recipe)
+
+
 def test_a_run_is_fine_tuned_exported_and_decoded(tmp_path, text, output, monkeypatch):
     start, folder = make_folder(tmp_path / "start", **FAMILIES["llama3"]), tmp_path / "run"
     first = jax.devices()[:1]
@@ -179,6 +195,8 @@ def test_missing_or_misshapen_scales_are_refused(qwen, tmp_path, output, refusal
     [
         (["--static"], "--data"),
         (["--static", "--data", "x", "--recipe", "block"], "dynamic activation scales only"),
+        (["--fit"], "--data"),
+        (["--fit", "--data", "x", "--recipe", "block"], "does not write the block layout"),
         (["--recipe", "mxfp8"], "Choose from: current, rowwise, block"),
         (["--keep-worst", 8], "none of the 8 layers"),
         (["--block-size", 64], "goes with --recipe block"),

@@ -64,12 +64,13 @@ def test_the_config_written_for_a_run_means_the_same(family, transformers, tmp_p
         "quantize --recipe block --keep-worst 1",
         "quantize --recipe current --static --keep-worst 1",
         "quantize --recipe rowwise --static",
+        "quantize --recipe rowwise --fit",
     ],
 )
 def test_transformers_loads_each_export(command, transformers, qwen, text, tmp_path, output):
     out, (name, *options) = tmp_path / "out", command.split()
     data = ("--data", text, "--seq-len", 32, "--max-tokens", 1024)
-    output(name, qwen, "--out", out, *options, *(data if "--static" in options else ()))
+    output(name, qwen, "--out", out, *options, *(data if {"--static", "--fit"} & set(options) else ()))
     recipe = "stored" if "quantization_config" in config_of(out) else "bf16"
     ours = json.loads(output("eval", out, *data, "--recipe", recipe, "--json"))["recipes"][recipe]["loss"]
     theirs = load(transformers, out)
