@@ -126,7 +126,7 @@ def decide(
     if run is not None and candidates:
         amaxes, measured, grams = _measure(candidates, kernels, run, {}, wants_grams=fit)
         for path, gram in grams.items():
-            kernels[path] = fitted(candidates[path].kernel, kernels[path], gram, candidates[path].geometry)
+            kernels[path] = fitted(candidates[path].kernel, kernels[path], jnp.asarray(gram), candidates[path].geometry)
         if static:
             input_scales = {
                 path: formats.scale_for(jnp.asarray(amax), candidates[path].recipe.forward_dtype, pow2=False)
