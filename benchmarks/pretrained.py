@@ -27,9 +27,10 @@ from fp8jax_train.hf.forward import Forward, logits
 from fp8jax_train.hf.pretrained import STORED, Pretrained, kernel_bytes, opened
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-SEQ_LEN, TOKENS, FEW_TOKENS = 512, 20_480, 2048
-EXPORTS = ("bf16", "current", "rowwise", "block", "static")
-FINE_TUNE = ["data.batch_size=2", "data.seq_len=64", "data.val_batches=8", "optim.learning_rate=5e-5"]
+SEQ_LEN, TOKENS, FEW_TOKENS, CALIBRATION_TOKENS = 512, 20_480, 2048, 8192
+CALIBRATED: dict[str, dict[str, Any]] = {"fit": {"fit": True}, "static": {"static": True}}
+EXPORTS = ("bf16", "current", "rowwise", "block", *CALIBRATED)
+FINE_TUNE = ["data.batch_size=1", "data.val_batches=12", "optim.learning_rate=5e-5"]
 
 
 def _record(part: str, method: str, text: str, rows: dict[str, Any]) -> None:
@@ -47,20 +48,21 @@ def _windows(model: Pretrained, text: str, tokens: int) -> np.ndarray:
 
 def _write(name: str, text: str, scratch: str) -> str:
     out = Path(scratch, name)
-    if name != "static":
+    if name not in CALIBRATED:
         export.export(MODEL, out, name)
         return str(out)
     with opened(MODEL) as model:  # Calibration takes tokens that no part scores.
-        np.save(unseen := Path(scratch, "unseen.npy"), _windows(model, text, TOKENS + FEW_TOKENS)[-4:, 1:].ravel())
-    export.quantize(MODEL, out, "rowwise", [str(unseen)], static=True, keep_worst=4, max_tokens=FEW_TOKENS)
+        windows = _windows(model, text, TOKENS + CALIBRATION_TOKENS + 2 * SEQ_LEN)[TOKENS // SEQ_LEN + 1 :]
+    np.save(unseen := Path(scratch, "unseen.npy"), windows[:, 1:].ravel())
+    export.quantize(MODEL, out, "rowwise", [str(unseen)], max_tokens=CALIBRATION_TOKENS, **CALIBRATED[name])
     return str(out)
 
 
 def recipes(text: str, *names: str) -> None:
     method = f"FP8 weights and activations. Loss over the first {TOKENS} tokens, in sequences of {SEQ_LEN}."
-    for name in names or ("bf16", "current", "delayed", "rowwise", "block", "mxfp8", "static"):
+    for name in names or ("bf16", "current", "delayed", "rowwise", "block", "mxfp8", *CALIBRATED):
         with tempfile.TemporaryDirectory() as scratch:
-            source, recipe = (_write(name, text, scratch), STORED) if name == "static" else (MODEL, name)
+            source, recipe = (_write(name, text, scratch), STORED) if name in CALIBRATED else (MODEL, name)
             with opened(source) as model:
                 blocks = model.blocks(recipe)
                 loss = Forward(model.config).loss(model.ends, blocks, _windows(model, text, TOKENS))

@@ -10,6 +10,9 @@ model:
 precision:
   # Scales for each token and output row keep a large activation from coarsening the rest, and suit any width.
   recipe: rowwise
+  pow2: false
+  # FP8's error in this model is largest in the last two of its 30 blocks.
+  keep_last: 2
 
 data:
   batch_size: 8
