@@ -1,9 +1,10 @@
 """What `fp8jax.nnx.convert` adds to the time to trace and compile a training step of a 12-layer Transformer.
 
-python -m benchmarks.conversion_compile [--recipes current]
+python -m benchmarks.conversion_compile [--recipes current] [--runs 3]
 """
 
 import argparse
+import multiprocessing
 import os
 from typing import Any
 
@@ -50,23 +51,40 @@ def seconds_to_compile(target: str, recipe: str, scan: bool, layers: int = LAYER
     return processor_seconds() - start
 
 
+def after_warming_up(target: str, recipe: str, scan: bool) -> float:
+    jax.config.update("jax_platforms", "cpu")
+    seconds_to_compile(target, "bf16", scan=True, layers=1)  # starts the compiler
+    return seconds_to_compile(target, recipe, scan)
+
+
+def in_a_new_process(target: str, recipe: str, scan: bool) -> float:
+    """Mosaic GPU keeps compiled kernels until the process ends, which would flatter every case but the first."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(after_warming_up, (target, recipe, scan))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", default=["current"])
-    recipes = [fp8jax.get_recipe(name).name for name in parser.parse_args().recipes]
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+    recipes = ["bf16", *(fp8jax.get_recipe(name).name for name in args.recipes)]
     jax.config.update("jax_platforms", "cpu")
     figures: dict[str, Any] = {}
     for target in ["cpu", *(["h100"] if h100.available() else [])]:
-        seconds_to_compile(target, "bf16", scan=True, layers=1)  # starts the compiler
         for scan in (False, True):
-            seconds = {recipe: seconds_to_compile(target, recipe, scan) for recipe in ("bf16", *recipes)}
+            runs = [{recipe: in_a_new_process(target, recipe, scan) for recipe in recipes} for _ in range(args.runs)]
+            seconds = {recipe: min(run[recipe] for run in runs) for recipe in recipes}
             name = f"{target}, {'scanned' if scan else 'unrolled'}"
             figures[name] = {
                 recipe: {"seconds": round(time, 1), "over_stock": round(time / seconds["bf16"], 2)}
                 for recipe, time in seconds.items()
             }
             print(name, figures[name], flush=True)
-    method = "processor time of one trace and compile, measured on a CPU; the H100 is compiled for, without autotuning"
+    method = (
+        f"Measured on a CPU: processor time to trace and compile, the least of {args.runs} new processes."
+        " The H100 is compiled for, without autotuning."
+    )
     record("conversion_compile", method, figures)
 
 
