@@ -26,6 +26,7 @@ from ._quant.recipes import (
     get_recipe,
 )
 from ._quant.state import Health, ScaleState, adapt_state, health, init_state, update_state
+from ._transforms.accumulate import accumulate
 from ._transforms.autocast import autocast
 from ._transforms.explain import explain
 from ._transforms.remat import remat_policy
@@ -47,6 +48,7 @@ __all__ = [
     "Recipe",
     "RowwiseScaling",
     "ScaleState",
+    "accumulate",
     "adapt_state",
     "autocast",
     "conv_general_dilated",

@@ -100,7 +100,7 @@ def kernel_in_place(
     compiler_params: Any,
     **mesh_options: Any,
 ) -> Callable[..., Any]:
-    """`plgpu.kernel` for one warpgroup, whose first `overwritten` results take the place of its first operands.
+    """`plgpu.kernel`, whose first `overwritten` results take the place of its first operands.
 
     The public way is to pass a `jax.Ref`, but that is refused inside shard_map.
     """
@@ -111,7 +111,7 @@ def kernel_in_place(
     mesh = plgpu.Mesh(**mesh_options)
 
     def with_scratch(*refs: Any) -> None:
-        pl.run_scoped(functools.partial(body, *refs), *scratch_types)
+        pl.run_scoped(functools.partial(body, *refs), *scratch_types, collective_axes=mesh.thread_name or ())
 
     def launch(*operands: Any) -> Any:
         with variance_unchecked():

@@ -83,6 +83,12 @@ def figures(works: Works) -> Iterator[Figure]:
             f"GEMM, {label}, the best of our kernels, over cuBLASLt", _best_kernel(works, recipe, gemms), reach
         )
 
+    for name in works:
+        if name.startswith("epilogue"):
+            seconds = dict(works[name]["seconds"])
+            apart = seconds.pop("two passes", None)
+            yield Figure(f"E{name[1:]}, over two passes", _ratio(apart, min(seconds.values(), default=None)), 1.0)
+
     yield Figure("Quantize, share of a copy's bandwidth", _ratio(bandwidth("quantize"), bandwidth("copy")), 0.85)
     for rescale in ("rescale, not needed", "rescale, needed"):
         yield Figure(f"Time with a {rescale}, over the cast alone", speedup(works, ["quantize"], "quantize", [rescale]))

@@ -22,7 +22,7 @@ from .variants import CUBLASLT, Gemm, variant_of
 Name = TypeVar("Name")
 Say = Callable[[str], None]
 
-_MARGIN = 1.01  # how much faster a candidate must be to displace the default
+MARGIN = 1.01  # how much faster a candidate must be to displace the default
 _COMPILERS = ThreadPoolExecutor(6)
 
 
@@ -72,36 +72,36 @@ class GemmSearch:
     """Making one compiles its candidates, and leaves the device to others. `offered` may thin the candidates out."""
 
     def __init__(self, backend: KernelBackend, work: LayerGemm, offered: Callable[[list[Tiles]], list[Tiles]] = list):
-        shapes = jax.eval_shape(work.operands)
+        self.shapes = shapes = jax.eval_shape(work.operands)
         self.gemm = Gemm.of(shapes[0], shapes[1], work.out_dtype, work.promote)
         self.key = tuning.gemm_keys(backend.name, self.gemm)[0]
-
-        def start(function: Callable[..., Any], *shapes: Any) -> Future:
-            return _COMPILERS.submit(untuned, attempt(jax.jit(function).lower, *shapes))
-
-        self.operands, self.expected = start(work.operands), start(functools.partial(work.product, REFERENCE), *shapes)
+        self.operands = compiling(work.operands)
+        self.expected = compiling(functools.partial(work.product, REFERENCE), *shapes)
         self.candidates = {
             tiles: functools.partial(work.product, backend, tiles=tiles)
             for tiles in offered(backend.candidates(self.gemm))
         }
         # XLA times cuBLASLt's algorithms as it compiles, so that one waits until the device is ours.
-        self.kernels = {tiles: start(run, *shapes) for tiles, run in self.candidates.items() if tiles != CUBLASLT}
+        self.kernels = {tiles: compiling(run, *shapes) for tiles, run in self.candidates.items() if tiles != CUBLASLT}
+
+    def contender(self, tiles: Tiles) -> Any:
+        return self.kernels[tiles].result() if tiles in self.kernels else jax.jit(self.candidates[tiles])
 
     def run(self, table: tuning.Table, left_out: Collection[str], say: Say, **timing: Any) -> dict[Tiles, float]:
         """Enters the fastest into `table`, and returns the seconds of each. `left_out` names variants."""
-        contenders = {
-            tiles: self.kernels[tiles].result() if tiles in self.kernels else jax.jit(run)
-            for tiles, run in self.candidates.items()
-            if variant_of(tiles) not in left_out
-        }
+        contenders = {tiles: self.contender(tiles) for tiles in self.candidates if variant_of(tiles) not in left_out}
         make, reference = self.operands.result(), self.expected.result()
         if failures := [found for found in (make, reference) if isinstance(found, str)]:
             raise RuntimeError(f"The reference for {self.key} {failures[0]}")
         operands = make()
         seconds = seconds_each(dict(right_ones(self.key, contenders, operands, reference(*operands), say)), **timing)
         if seconds:
-            table.tiles[self.key] = fastest(self.key, seconds, _MARGIN, say)
+            table.tiles[self.key] = fastest(self.key, seconds, MARGIN, say)
         return seconds
+
+
+def compiling(function: Callable[..., Any], *shapes: Any, **jit_options: Any) -> Future:
+    return _COMPILERS.submit(untuned, attempt(jax.jit(function, **jit_options).lower, *shapes))
 
 
 def attempt(action: Callable[..., Any], *arguments: Any) -> Any:

@@ -41,7 +41,7 @@ class Mosaic(KernelBackend):
         return _INTERPRETED_SMS if self.interpret else gpus.sm_count(self.device_kind)
 
     @property
-    def _machine(self) -> dict[str, Any]:
+    def machine(self) -> dict[str, Any]:
         return {"sms": self._sms, "interpret": self.interpret}
 
     def candidate_tiles(self, m: int, n: int) -> list[Tiles]:
@@ -67,7 +67,7 @@ class Mosaic(KernelBackend):
     def run_cast(self, prologue: Prologue, scales: dict[int, Array], redo: Redo | None, plan: CastPlan) -> CastResults:
         from pallas_kernels.mosaic.quantize import quantize
 
-        return _of_tiles(quantize(prologue, scales, redo, plan=plan, **self._machine), prologue)
+        return _of_tiles(quantize(prologue, scales, redo, plan=plan, **self.machine), prologue)
 
     def quantize_tensor(
         self, prologue: Prologue, cast: TensorCast, amax: Array | None, guess: Array | None
@@ -80,7 +80,7 @@ class Mosaic(KernelBackend):
             return super().quantize_tensor(prologue, cast, amax, guess)
         tiled, guess = self.tiled(prologue), None if guess is None else guess.reshape(1)
         plan = CastPlan(PER_TENSOR, cast.scaling.dtype, cast.rowwise, cast.columnwise, cast.count)
-        options = {"plan": plan, "scaling": cast.scaling, **self._machine}
+        options = {"plan": plan, "scaling": cast.scaling, **self.machine}
 
         def amaxes(found: CastResults, most: float) -> Array:
             if cast.agree is None and found.statistics.shape[1] <= most:
@@ -94,7 +94,7 @@ class Mosaic(KernelBackend):
             counts = None if summary.counts is None else summary.counts.astype(jnp.float32)
         else:
             if amax is None:
-                known = amaxes(quantize(tiled, {}, None, plan=CastPlan(PER_TENSOR), **self._machine), _FEW_TILES)
+                known = amaxes(quantize(tiled, {}, None, plan=CastPlan(PER_TENSOR), **self.machine), _FEW_TILES)
             else:
                 known = amax.reshape(1)
             results, summary = per_tensor.quantize(tiled, known, guess, **options)
@@ -105,7 +105,7 @@ class Mosaic(KernelBackend):
     def run_gemm(self, *arrays: Array, plan: GemmPlan) -> Array:
         from pallas_kernels.mosaic.gemm import gemm
 
-        return gemm(*arrays, plan=plan, **self._machine)
+        return gemm(*arrays, plan=plan, **self.machine)
 
     def tile_amax(self, prologue: Prologue) -> tuple[Array, Array]:
         found = self.run_cast(self.tiled(prologue), {}, None, CastPlan(PER_ROW, columnwise=True)).blocks
@@ -121,12 +121,12 @@ class Mosaic(KernelBackend):
         return made._replace(columnwise=made.columnwise and dataclasses.replace(made.columnwise, block=BLOCK_1X128))
 
     def gemm_along_m(self, a: QArray, b: QArray, offsets: Array, *, out_dtype: DTypeLike, promote: bool) -> Array:
-        return mosaic_grouped.along_m(a, b, offsets, out_dtype, promote, **self._machine)
+        return mosaic_grouped.along_m(a, b, offsets, out_dtype, promote, **self.machine)
 
     def gemm_along_k(
         self, a: QArray, b: QArray, offsets: Array, *, out_dtype: DTypeLike, promote: bool, per_group: bool
     ) -> Array:
-        return mosaic_grouped.along_k(a, b, offsets, out_dtype, promote, per_group, **self._machine)
+        return mosaic_grouped.along_k(a, b, offsets, out_dtype, promote, per_group, **self.machine)
 
 
 def _of_tiles(results: CastResults, prologue: Prologue) -> CastResults:

@@ -178,6 +178,10 @@ def gemm_keys(backend: str, gemm: Gemm) -> tuple[str, str]:
     return f"{kind} {exact} {gemm.out_dtype.name}", f"{kind} {shape}"
 
 
+def epilogue_key(gemm: Gemm, epilogue: str) -> str:
+    return f"{gemm_keys('mosaic', gemm)[0]} {epilogue}"
+
+
 def tuned_tiles(backend: str, gemm: Gemm, candidates: list[Tiles], device_kind: str) -> Tiles:
     """The table's choice, or else the first candidate."""
     table = table_for(device_kind)
@@ -188,10 +192,10 @@ def tuned_tiles(backend: str, gemm: Gemm, candidates: list[Tiles], device_kind: 
         return table.tiles[key]
     # A key names no FP8 dtypes, so cuBLASLt's entry is also met by E5M2 × E5M2, which it lacks.
     if table.tiles[key] != CUBLASLT:
-        _warn_of_tiles(key, table.tiles[key])
+        warn_of_tiles(key, table.tiles[key])
     return candidates[0]
 
 
 @functools.cache
-def _warn_of_tiles(key: str, tiles: Tiles) -> None:
+def warn_of_tiles(key: str, tiles: Tiles) -> None:
     warnings.warn(f"Ignoring {key!r} in the tuning table: this fp8jax has no {tiles} for it.", stacklevel=2)

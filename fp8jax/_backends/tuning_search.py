@@ -15,6 +15,7 @@ from .._quant.recipes import DelayedScaling, Recipe
 from .._quant.state import init_state, update_state
 from . import tuning
 from .call import call_of
+from .epilogue_search import OF_GEMM, EpilogueSearch
 from .gemm_search import GemmSearch, Say, fastest, layer_gemms, right_ones
 from .kernels import KernelBackend
 from .mosaic import Mosaic
@@ -45,8 +46,11 @@ def tune_layer(
         return [tiles for tiles in candidates if variant_of(tiles) not in left_out]
 
     for backend in backends:
-        for work in layer_gemms(recipe, m, k, n).values():
-            GemmSearch(backend, work, offered).run(table, left_out, say)
+        for name, work in layer_gemms(recipe, m, k, n).items():
+            (search := GemmSearch(backend, work, offered)).run(table, left_out, say)
+            # A shape does not tell whether its layer is part of a SwiGLU, so every layer gets these.
+            if isinstance(backend, Mosaic) and (name == "wgrad" or not isinstance(recipe, DelayedScaling)):
+                EpilogueSearch(backend, search, OF_GEMM[name]).run(table, left_out, say)
 
     def layer(backend: str, x: Array, w: Array, dy: Array, state: Any) -> Any:
         def matmul(x: Array, w: Array, state: Any) -> Array:

@@ -1,6 +1,6 @@
-"""Checks the values of the GEMM's variants before they are timed, each in a process of its own, since one may hang.
+"""Checks the values of the GEMM's variants and fused epilogues, before they are timed.
 
-`python -m fp8jax._backends.vetting VARIANT` is that process. Its last line is what is wrong, if anything is.
+One may hang, so each has a process: `python -m fp8jax._backends.vetting VARIANT`. Its last line is the fault.
 """
 
 import functools
@@ -17,16 +17,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR, Block
+from pallas_kernels.epilogues import Accumulate, SwiGLUAmax
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128
 
 from .._quant import formats
 from .._quant.blocks import scale_shape
 from .._quant.qarray import QArray
-from . import cublaslt
+from . import cublaslt, fused_gemm
+from .epilogue_search import example
 from .mosaic import Mosaic
 from .selfcheck import REFERENCE, TOLERANCE, relative_error
 from .variants import CUBLASLT, VARIANTS, Gemm, variant_of
 
+CHECKED = (*VARIANTS, *fused_gemm.EPILOGUES)
 SECONDS = 120
 _WRONG = 3  # an exit status
 SCALES = {
@@ -43,7 +46,7 @@ _SHAPE, _LONG_SHAPE = (4096, 1408, 4096), (2048, 16384, 2048)
 _INTERPRETED_SHAPE = (128, 384, 256)
 
 
-def vet(variants: Iterable[str] = VARIANTS, seconds: float = SECONDS) -> dict[str, str]:
+def vet(variants: Iterable[str] = CHECKED, seconds: float = SECONDS) -> dict[str, str]:
     """What is wrong with each variant that must be left out."""
     paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(paths)}
@@ -65,6 +68,27 @@ def _command(variant: str) -> list[str]:
 
 
 def faults(backend: Mosaic, variant: str) -> Iterator[str]:
+    return (_of_epilogue if variant in fused_gemm.EPILOGUES else _of_variant)(backend, variant)
+
+
+def _of_epilogue(backend: Mosaic, name: str) -> Iterator[str]:
+    """With the plain mainloop, so that another that hangs does not take it along."""
+    _, a, b, *_ = next(_cases(backend.interpret, name))
+    out_dtype = jnp.float32 if name == Accumulate.name else jnp.bfloat16
+    options: dict[str, Any] = {"out_dtype": out_dtype, "promote": name != SwiGLUAmax.name}
+    # Products of order 1 keep the sigmoid off its flat ends, and a total from being lost in them.
+    a = QArray(a.data, jnp.full_like(a.scale, 2.0**-17), a.block)
+    problem = Gemm.of(a, b, **options)
+    epilogue, tiles = example(name, problem._replace(k=1)), fused_gemm.candidates(backend, problem, name)[0]
+    actual, expected = (
+        jax.jit(functools.partial(fused_gemm.gemm, each, **options, tiles=tiles))(a, b, epilogue)
+        for each in (backend, REFERENCE)
+    )
+    if not (error := relative_error(actual, expected)) <= TOLERANCE:
+        yield f"differs from xla by {error:.2g}"
+
+
+def _of_variant(backend: Mosaic, variant: str) -> Iterator[str]:
     for case, a, b, promote, out_dtype in _cases(backend.interpret, variant):
         options: dict[str, Any] = {"out_dtype": out_dtype, "promote": promote}
         for tiles in backend.candidates(Gemm.of(a, b, **options)):

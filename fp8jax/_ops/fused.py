@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.epilogues import SwiGLUAmax, SwiGLUGradAmax
 from pallas_kernels.prologues import STASH_BLOCK, Plain, RMSNorm, SwiGLU, SwiGLUGrad, round_to
 
 from .._quant import formats
@@ -41,6 +42,9 @@ class NormMatmul(Op):
         return dataclasses.replace(self.linear(sizes, 0, problem, layout, x, w), is_stacked=True)
 
     def forward(self, linears: Sequence[Linear], args: Arguments, keep: bool) -> tuple[Array, Any]:
+        return self._first_forward(linears[0], args, keep)
+
+    def _first_forward(self, linear: Linear, args: Arguments, keep: bool, epilogue: SwiGLUAmax | None = None) -> Any:
         norm, x = None, args.x.tensor
         if args.gain is not None:
             value = args.x.value
@@ -50,7 +54,7 @@ class NormMatmul(Op):
             # Rounding keeps order, so the pass that sums the squares also yields the exact amax of the norm's output.
             amax = formats.amax(round_to(formats.amax(full * gain, -1, keepdims=True) * inv_rms, value.dtype))
             x = Tensor(norm, amax=amax)
-        y, residuals = linears[0].forward(x, args.weights[0].tensor, args.states[0], dx=keep, dw=keep)
+        y, residuals = linear.forward(x, args.weights[0].tensor, args.states[0], dx=keep, dw=keep, epilogue=epilogue)
         return y, (norm, residuals)
 
     def backward(self, linears: Sequence[Linear], residuals: Any, dy: Array) -> tuple[Any, ...]:
@@ -96,14 +100,16 @@ class Mlp(NormMatmul):
 
     def forward(self, linears: Sequence[Linear], args: Arguments, keep: bool) -> tuple[Array, _MlpResiduals]:
         (first, second), w = linears, args.weights[1].tensor
-        gate_up, residuals = super().forward(linears, args, keep)
+        epilogue = SwiGLUAmax(self.gelu) if second.waits_for_amax(LHS) and self._is_plain(linears) else None
+        found, residuals = self._first_forward(first, args, keep, epilogue)
+        gate_up, amax = found if epilogue else (found, None)
         channel_scale = None
         if self.smooth and second.settings.recipe.uses_fp8:
             weight = args.weights[1].value
             channel_scale = _balance(materialize(_hidden(second, gate_up, None, self.gelu), second.layout.x, 0), weight)
             w = Tensor(Plain((weight / channel_scale[:, None]).astype(weight.dtype)))
         stash = keep and self.fp8_residuals and first.settings.recipe.uses_fp8
-        hidden = Tensor(_hidden(second, gate_up, channel_scale, self.gelu))
+        hidden = Tensor(_hidden(second, gate_up, channel_scale, self.gelu), amax=amax)
         y, down = second.forward(hidden, w, args.states[1], dx=keep, dw=keep and not stash)
         kept: Any = gate_up
         if stash:
@@ -118,12 +124,20 @@ class Mlp(NormMatmul):
             # Tied to the cotangent, or XLA may compute it in the forward pass, and keep it.
             hidden, dy = lax.optimization_barrier((hidden, dy))
             down = second.with_x(down, Tensor(hidden))
-        d_hidden, d_down, down_tally = second.backward(down, Tensor(Plain(dy)))
+        epilogue = None
+        if first.waits_for_amax(GRADIENT) and self._is_plain(linears) and hidden.gate_up_scale is None:
+            epilogue = SwiGLUGradAmax(hidden.gate_up, self.gelu)
+        found, d_down, down_tally = second.backward(down, Tensor(Plain(dy)), epilogue)
+        d_hidden, amax = found if epilogue else (found, None)
         if d_down is not None and residuals.channel_scale is not None:
             d_down = (d_down / residuals.channel_scale[:, None]).astype(d_down.dtype)
-        assert d_hidden is not None
-        dx, dw, tally, d_gain = self._first_backward(first, residuals.first, Tensor(SwiGLUGrad(hidden, d_hidden)))
+        d_gate_up = Tensor(SwiGLUGrad(hidden, d_hidden), amax=amax)
+        dx, dw, tally, d_gain = self._first_backward(first, residuals.first, d_gate_up)
         return dx, (dw, d_down), (tally, down_tally), d_gain
+
+    def _is_plain(self, linears: Sequence[Linear]) -> bool:
+        """An epilogue knows no channel scales, and one dtype."""
+        return not self.smooth and linears[1].dtypes[LHS] == self.dtype
 
 
 def _hidden(down: Linear, gate_up: QArray | Array, channel_scale: Array | None, gelu: bool) -> SwiGLU:

@@ -41,7 +41,7 @@ class Gemm:
         return call(gemm_p, self, lead, a, b)
 
     @property
-    def results(self) -> Stored:
+    def results(self) -> Any:
         return Stored(self.matrices[2], self.dtype)
 
     @property
@@ -101,38 +101,51 @@ class Gemm:
         return dataclasses.replace(self, matrices=(*laid, layout.y))  # type: ignore[arg-type]
 
     def run(self, backend: Any, a: Any, b: Any, *hints: Array) -> Array:
-        operands, (*stored, out) = [a, b], self.matrices
-        residual = {"dgrad": 1, "wgrad": 0}.get(self.name)
-        if residual is not None and stored[residual].gathered_axes:
-            # Tied to the gradient, or XLA would reuse the forward pass's gather, and keep it whole till now.
-            operands = lax.optimization_barrier(operands)
-        a, b = map(gather, operands, stored)
-        k = self.along_k[0].cols
+        (a, b), out, k = self.gathered(a, b), self.matrices[2], self.along_k[0].cols
         over = tuple(axis for axis in splitting(k.spec) if not any(axis in axes for axes in k.extra))
-        dtype = self.dtype
-        if over and self.name == "wgrad" and self.recipe.reduction_dtype is not None and dtype.itemsize > 2:
-            dtype = jnp.dtype(self.recipe.reduction_dtype)
+        dtype = summed_in(self.recipe, self.name, self.dtype) if over else self.dtype
         # A reduce-scatter splits rows. Making dwᵀ leaves only a shard to transpose, not the whole gradient.
         flipped = self.name == "wgrad" and backend is not None and any(out.cols.extra) and not any(out.rows.extra)
         with jax.named_scope(self.name):
             y = self._product(backend, *((b, a) if flipped else (a, b)), dtype)
-        # If a scan both stacks and uses a custom call's result, XLA runs it a second time to write into the stack.
-        if self.is_stacked or (self.name == "forward" and backend is not None and backend.name != "xla"):
-            y = lax.optimization_barrier(y)
+        y = self.run_once(backend, y)
         return (reduce(y, out.T, over).T if flipped else reduce(y, out, over)).astype(self.dtype)
+
+    def gathered(self, *operands: Any) -> list[Any]:
+        residual = {"dgrad": 1, "wgrad": 0}.get(self.name)
+        if residual is not None and self.matrices[residual].gathered_axes:
+            # Tied to the gradient, or XLA would reuse the forward pass's gather, and keep it whole till now.
+            operands = lax.optimization_barrier(operands)
+        return list(map(gather, operands, self.matrices))
+
+    def run_once(self, backend: Any, results: Any) -> Any:
+        """If a scan both stacks and uses a custom call's result, XLA runs it a second time to write into the stack."""
+        is_custom_call = backend is not None and backend.name != "xla"
+        may_be_stacked = self.is_stacked or (self.name == "forward" and is_custom_call)
+        return lax.optimization_barrier(results) if may_be_stacked else results
 
     def _product(self, backend: Any, a: Any, b: Any, dtype: jnp.dtype) -> Array:
         if backend is None:
             dims = ((self.contracting[:1], self.contracting[1:]), ((), ()))
             return lax.dot_general(a, b, dims, self.precision, jnp.promote_types(dtype, a.dtype)).astype(dtype)
-        promote = gemm_spec(self.recipe, self.name).promote or self.precision == lax.Precision.HIGHEST
+        promote = promotes(self.recipe, self.name, self.precision)
         return backend.gemm(from_bytes(a), from_bytes(b), out_dtype=dtype, promote=promote)
+
+
+def promotes(recipe: Recipe, gemm: str, precision: lax.Precision | None) -> bool:
+    return gemm_spec(recipe, gemm).promote or precision == lax.Precision.HIGHEST
+
+
+def summed_in(recipe: Recipe, gemm: str, dtype: jnp.dtype) -> jnp.dtype:
+    """The dtype in which devices add up their parts of a result."""
+    is_narrowed = gemm == "wgrad" and recipe.reduction_dtype is not None and dtype.itemsize > 2
+    return jnp.dtype(recipe.reduction_dtype) if is_narrowed else dtype
 
 
 def _saved_as_a_dot(policy: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: JaxprEqn) -> Any:
     """JAX's stock remat policies know matmuls by their primitive, so they are asked about a `dot_general` too."""
     avals, is_known = [var.aval for var in eqn.invars], not any(unknown)
-    batch = tuple(range(eqn.params["lead"]))
+    batch, count = tuple(range(eqn.params["lead"])), len(eqn.outvars)
     dot = {"dimension_numbers": (((len(batch) + 1,), (len(batch),)), (batch, batch)), "precision": None}
     if is_known:
         answers = (
@@ -140,9 +153,9 @@ def _saved_as_a_dot(policy: Any, unknown: Sequence[bool], at_hand: Sequence[bool
             policy(lax.dot_general_p, avals[0], avals[len(avals) // 2], **dot),
         )
         if any(answer and answer is not Recompute for answer in answers):
-            return eqn, None, [False], [False], []
+            return eqn, None, [False] * count, [False] * count, []
     residuals = [var for var, has in zip(eqn.invars, at_hand, strict=True) if isinstance(var, Var) and not has]
-    return eqn if is_known else None, eqn, [not is_known], [True], residuals
+    return eqn if is_known else None, eqn, [not is_known] * count, [True] * count, residuals
 
 
 partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = _saved_as_a_dot

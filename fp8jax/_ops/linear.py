@@ -28,6 +28,7 @@ from .._quant.recipes import GEMMS, GRADIENT, LHS, RHS, QuantSpec, gemm_spec, qu
 from .._sharding.layout import Layout, Matrix
 from .._sharding.meshes import varying_alike
 from .cast import Cast, materialize
+from .fused_gemm import AmaxEpilogue, with_amax
 from .gemm import Gemm
 from .settings import Settings
 
@@ -82,22 +83,35 @@ class Linear:
     def lead(self) -> int:
         return len(self.layout.batch)
 
-    def forward(self, x: Tensor, w: Tensor, state: Array | None, *, dx: bool, dw: bool) -> tuple[Array, Residuals]:
-        """`x @ w`, and what `backward` needs to give the gradients that are asked for."""
+    def waits_for_amax(self, tensor: int) -> bool:
+        """Whether that tensor's cast reads it a first time for its amax, unless it is told."""
+        spec = quant_spec(self.settings.recipe, tensor)
+        return self.settings.recipe.uses_fp8 and spec.block == PER_TENSOR and not (spec.delay or self.examples)
+
+    def forward(
+        self, x: Tensor, w: Tensor, state: Array | None, *, dx: bool, dw: bool, epilogue: AmaxEpilogue | None = None
+    ) -> tuple[Any, Residuals]:
+        """`x @ w`, and what `backward` needs to give the gradients that are asked for.
+
+        With an epilogue the product is a pair, as from `with_amax`. So is the gradient of `x` in `backward`.
+        """
         dx, dw = dx and not self.constant[0], dw and not self.constant[1]
         forward, dgrad, wgrad = (gemm_spec(self.settings.recipe, gemm) for gemm in GEMMS)
         xq = self.cast(LHS, x, state, forward.a, wgrad.a if dw else None, count=state is not None)
         wq = self.cast(RHS, w, state, dgrad.b if dx else None, forward.b, count=state is not None)
         if forward.a:
-            y = self._gemm("forward", xq.rowwise, wq.columnwise, "mk", "nj")
+            y = self._gemm("forward", xq.rowwise, wq.columnwise, "mk", "nj", epilogue=epilogue)
         else:
-            y = self._gemm("forward", self._unquantized(LHS, x), self._unquantized(RHS, w), "mk", "jn")
+            operands = self._unquantized(LHS, x), self._unquantized(RHS, w)
+            y = self._gemm("forward", *operands, "mk", "jn", epilogue=epilogue)
         kept_x = None if not dw else xq.columnwise if wgrad.a else self._unquantized(LHS, x)
         kept_w = None if not dx else wq.rowwise if dgrad.b else self._unquantized(RHS, w)
         statistics = () if state is None else (self._statistics(xq), self._statistics(wq))
         return y, Residuals(kept_x, kept_w, state, statistics)
 
-    def backward(self, residuals: Residuals, dy: Tensor) -> tuple[Array | None, Array | None, Array | None]:
+    def backward(
+        self, residuals: Residuals, dy: Tensor, epilogue: AmaxEpilogue | None = None
+    ) -> tuple[Any, Array | None, Array | None]:
         """The gradients of `x` and `w`, and the tally."""
         recipe, (x, w, state, statistics) = self.settings.recipe, residuals
         rowwise = gemm_spec(recipe, "dgrad").a if w is not None else None
@@ -107,9 +121,8 @@ class Linear:
         dyq = self.cast(GRADIENT, dy, state, rowwise, columnwise, count=state is not None)
         dx = dw = None
         if w is not None:
-            dx = self._gemm(
-                "dgrad", dyq.rowwise if isinstance(w, QArray) else self._unquantized(GRADIENT, dy), w, "mk", "nj"
-            )
+            a = dyq.rowwise if isinstance(w, QArray) else self._unquantized(GRADIENT, dy)
+            dx = self._gemm("dgrad", a, w, "mk", "nj", epilogue=epilogue)
         if isinstance(x, QArray):
             dw = self._gemm("wgrad", x, dyq.columnwise, "mk", "nj")
         elif x is not None:
@@ -156,7 +169,7 @@ class Linear:
     def _unquantized(self, tensor: int, x: Tensor) -> Array:
         return materialize(x.prologue, self._matrix(tensor), self.lead).astype(self.dtypes[LHS])
 
-    def _gemm(self, name: str, a: Any, b: Any, *labels: str) -> Array:
+    def _gemm(self, name: str, a: Any, b: Any, *labels: str, epilogue: AmaxEpilogue | None = None) -> Any:
         _, x, w, y = self.layout
         quantized = isinstance(a, QArray)
         matrices, result = {
@@ -167,7 +180,8 @@ class Linear:
         recipe, request = self.settings.recipe, self.request if quantized else None
         is_stacked = self.is_stacked and name == "forward"
         options = name, recipe, request, self.settings.precision, self.dtypes[result], is_stacked
-        return Gemm(matrices, (labels[0], labels[1], "mn"), *options)(a, b, self.lead)
+        op = Gemm(matrices, (labels[0], labels[1], "mn"), *options)
+        return op(a, b, self.lead) if epilogue is None else with_amax(op, a, b, epilogue)
 
     def _statistics(self, x: Quantized) -> Array | None:
         if x.amax is None:

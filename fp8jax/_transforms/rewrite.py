@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from .._ops.conv import conv_general_dilated
@@ -21,6 +20,7 @@ from .._ops.ragged.dot import ragged_dot_general
 from .._ops.settings import settings_of
 from .._quant.recipes import LHS, RHS, Recipe
 from .._sharding.layout import spec_of
+from .equations import bind, in_place_of
 from .explain import LEFT_ALONE
 from .walker import carry_of
 
@@ -90,13 +90,8 @@ def evaluate(jaxpr: Any, steps: Steps, inputs: Sequence[Any]) -> list[Any]:
 
     for index, eqn in enumerate(jaxpr.eqns):
         step, operands = step_of.get(index), read(eqn.invars)
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         scope = jax.named_scope(LEFT_ALONE.format(step.why)) if isinstance(step, LeaveAlone) else None
-        with (
-            source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-            eqn.ctx.manager,
-            scope or contextlib.nullcontext(),
-        ):
+        with in_place_of(eqn), scope or contextlib.nullcontext():
             if isinstance(step, Convert):
                 results = [_converted(eqn, step, operands, casts)]
             elif isinstance(step, Defer):
@@ -104,17 +99,12 @@ def evaluate(jaxpr: Any, steps: Steps, inputs: Sequence[Any]) -> list[Any]:
             elif isinstance(step, Enter):
                 results = _entered(eqn, step, operands)
             else:
-                results = _bind(eqn, list(map(_now, operands)))
+                results = bind(eqn, list(map(_now, operands)))
         env |= zip(eqn.outvars, results, strict=True)
         for x in eqn.invars:  # Outside jit, this frees memory.
             if not isinstance(x, Literal) and last_use[x] == index:
                 env.pop(x, None)
     return list(map(_now, read(jaxpr.outvars)))
-
-
-def _bind(eqn: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changed))
-    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def _deferred(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -125,8 +115,8 @@ def _deferred(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         return [dataclasses.replace(first, order=tuple(first.order[i] for i in eqn.params["permutation"]))]
     uncast = [x.uncast if isinstance(x, _Deferred) else x for x in operands]
     if len({x.dtype for x in uncast if jnp.issubdtype(x.dtype, jnp.floating)}) > 1:
-        return _bind(eqn, list(map(_now, operands)))
-    return [_Deferred.of(result, first.dtype) for result in _bind(eqn, uncast)]
+        return bind(eqn, list(map(_now, operands)))
+    return [_Deferred.of(result, first.dtype) for result in bind(eqn, uncast)]
 
 
 def _contraction(eqn: JaxprEqn, weight: int) -> Contraction:
@@ -219,11 +209,11 @@ def _entered(eqn: JaxprEqn, step: Enter, operands: list[Any]) -> list[Any]:
         return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
     if name == "cond":
-        return _bind(eqn, operands, branches=tuple(retraced(*branch) for branch in enumerate(params["branches"])))
+        return bind(eqn, operands, branches=tuple(retraced(*branch) for branch in enumerate(params["branches"])))
     changed = {key: retraced(key, params[key]) for key in bodies}
     if step.rule is not None:
         changed["jvp_jaxpr_fun"] = _rewritten_rule(params["jvp_jaxpr_fun"], params["num_consts"], step.rule)
-    return _bind(eqn, operands, **changed)
+    return bind(eqn, operands, **changed)
 
 
 def _body(jaxpr: Any, steps: Steps, *inputs: Any) -> list[Any]:

@@ -8,10 +8,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..plans import GemmPlan, GemmScales
+from ..plans import GemmScales
 from ..scaling import smaller_first
-from .arithmetic import EACH_COLUMN, EACH_ROW, MATRIX, Arithmetic, along_columns, along_rows
-from .memory import ROWS, STAGING_SLOTS, Ref, load_vector, store_tile
+from .arithmetic import EACH_COLUMN, EACH_ROW, MATRIX, along_columns, along_rows
+from .fusion import Fusion
+from .memory import ROWS, STAGING_SLOTS, Ref, load_vector
 from .pipeline import Operands
 from .scheduler import Tile
 
@@ -30,10 +31,9 @@ class Deferred(NamedTuple):
 class Epilogue:
     """With the registers that the fast mainloop leaves spare, it defers stores and saves a multiplication."""
 
-    def __init__(
-        self, plan: GemmPlan, arithmetic: Arithmetic, out: Callable[[Array | None], Ref], staging: Ref
-    ) -> None:
-        self.scales, self.times, self.out, self.staging = plan.scales, arithmetic.times, out, staging
+    def __init__(self, fusion: Fusion, out: Callable[[Array | None], Ref], staging: Ref) -> None:
+        self.fusion, plan = fusion, fusion.plan
+        self.scales, self.times, self.out, self.staging = plan.scales, fusion.arithmetic.times, out, staging
         self.warpgroup, self.spare_registers = lax.axis_index("warpgroup"), not plan.promote
         self.width = staging.shape[-1]
         self.count = plan.tiles.columns // self.width
@@ -43,13 +43,15 @@ class Epilogue:
         zero = jnp.int32(0)
         return Deferred([self._zeros()] * (self.count - self.stored_at_once), zero if batched else None, zero, zero)
 
-    def __call__(self, sums: list[Array], tile: Tile, operands: Operands, tensor_scales: list[Array]) -> Deferred:
+    def pieces(self, sums: list[Array], tile: Tile, operands: Operands, tensor_scales: list[Array]) -> list[Array]:
         pieces = [part[:, start : start + self.width] for part in sums for start in range(0, part.shape[1], self.width)]
         if self.scales is GemmScales.TENSOR:
             pieces = self._by_tensor(pieces, *smaller_first(*tensor_scales))
         elif self.scales is GemmScales.ROW:
             pieces = self._by_row(pieces, tile, operands)
-        pieces = [piece.astype(self.staging.dtype) for piece in pieces]
+        return [piece.astype(self.staging.dtype) for piece in pieces]
+
+    def store(self, pieces: list[Array], tile: Tile) -> Deferred:
         self._store(0, pieces[: self.stored_at_once], tile.member, tile.row, tile.column)
         return Deferred(pieces[self.stored_at_once :], tile.member, tile.row, tile.column)
 
@@ -64,8 +66,9 @@ class Epilogue:
 
     def _store(self, first: int, pieces: list[Array], member: Array | None, row: Array, column: Array) -> None:
         for index, piece in enumerate(pieces, first):
-            destination = self.out(member).at[pl.ds(row, ROWS), pl.ds(column + index * self.width, self.width)]
-            store_tile(piece, self.staging.at[self.warpgroup, index % STAGING_SLOTS], destination)
+            columns = pl.ds(self.fusion.column(column, index * self.width), self.width)
+            destination = self.out(member).at[pl.ds(row, ROWS), columns]
+            self.fusion.store(piece, self.staging.at[self.warpgroup, index % STAGING_SLOTS], destination)
 
     # Both apply their scales in an order that leaves float32's range only if the result does.
     def _by_tensor(self, pieces: list[Array], smaller: Array, larger: Array) -> list[Array]:

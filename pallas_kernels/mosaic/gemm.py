@@ -5,6 +5,8 @@ output tile to the next, so the next tile's loads overlap this tile's epilogue, 
 """
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +17,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from .. import cost
 from ..batch import UNBATCHED, Batch
 from ..blocks import SCALE_BLOCK
-from ..jax_private import variance_unchecked
+from ..epilogues import Accumulate, FusedEpilogue
+from ..jax_private import kernel_in_place, variance_unchecked
 from ..launch import launcher
 from ..plans import GemmPlan, GemmScales
 from .arithmetic import Arithmetic
 from .epilogue import Deferred, Epilogue
+from .fusion import fusion_of
 from .mainloop import Mainloop
 from .memory import ROWS, STAGING_SLOTS, Ref, launch_options, swizzled
 from .pipeline import Operands, Pipeline
@@ -33,29 +37,50 @@ _STEPS_DEFERRED = 2
 @launcher
 def gemm(*arrays: Array, plan: GemmPlan, sms: int, interpret: bool, batch: Batch = UNBATCHED) -> Array:
     """Takes the arrays of `Operands`. `plan.tiles` must divide the columns, and the scales of the rows."""
-    whole, tiles = Operands(*arrays), plan.tiles
-    (m, k), n = whole.a.shape[-2:], whole.b.shape[-2]
+    whole = Operands(*arrays)
+    return batch.unflatten(launch_gemm(whole, *_dense(whole, plan, sms, batch), plan, interpret))
+
+
+@launcher
+def fused_gemm(epilogue: FusedEpilogue, *arrays: Array, plan: GemmPlan, sms: int, interpret: bool) -> Any:
+    """As `epilogue.after`, but an amax is a vector of float32, whose largest entry is still to be found and rounded."""
+    whole = Operands(*arrays)
+    if isinstance(epilogue, Accumulate):  # Whatever the index holds, nothing is written outside the stack.
+        epilogue = Accumulate(epilogue.stack, jnp.clip(epilogue.index, 0, len(epilogue.stack) - 1))
+    return launch_gemm(whole, *_dense(whole, plan, sms, UNBATCHED), plan, interpret, epilogue)
+
+
+def _dense(whole: Operands, plan: GemmPlan, sms: int, batch: Batch) -> tuple[jax.ShapeDtypeStruct, Scheduler]:
+    (m, k), n, tiles = whole.a.shape[-2:], whole.b.shape[-2], plan.tiles
+    grid = -(-m // (tiles.rows * tiles.cluster)), n // tiles.columns
     result = batch.stacked(jax.ShapeDtypeStruct((m, n), plan.out_dtype))
-    scheduler = Scheduler(
-        tiles, batch, (-(-m // (tiles.rows * tiles.cluster)), n // tiles.columns), k // SCALE_BLOCK, sms
-    )
-    return batch.unflatten(launch_gemm(whole, result, scheduler, plan, interpret))
+    return result, Scheduler(tiles, batch, grid, k // SCALE_BLOCK, sms)
 
 
 def launch_gemm(
-    whole: Operands, result: jax.ShapeDtypeStruct, scheduler: Scheduler, plan: GemmPlan, interpret: bool
-) -> Array:
+    whole: Operands,
+    result: jax.ShapeDtypeStruct,
+    scheduler: Scheduler,
+    plan: GemmPlan,
+    interpret: bool,
+    fused: FusedEpilogue | None = None,
+) -> Any:
     """The operands and the result have the axes of the scheduler's batch, which come back flattened."""
     (scales, promote, out_dtype, tiles), batch, is_grouped = plan, scheduler.batch, scheduler.table is not None
     arithmetic, consumers = Arithmetic(interpret), tiles.rows // ROWS
-    registers = 240 if scales is GemmScales.BLOCK_1D1D or tiles.mainloop in ("split", "overlapped") else 232
+    planned = fusion_of(fused, plan, result.shape[-1], arithmetic)
+    is_crowded = scales is GemmScales.BLOCK_1D1D or tiles.mainloop in ("split", "overlapped")
+    registers = 240 if is_crowded or (planned.has_amax and not promote) else 232
     # The bytes of a row. Staging buffers are half as wide where scales take their room.
     scale_bytes = 4 * tiles.stages * (tiles.rows * scales.along_k + tiles.columns * (scales is GemmScales.BLOCK_1D1D))
     width = min(128 if scale_bytes <= _SPARE_BYTES else 64, tiles.columns * out_dtype.itemsize // STAGING_SLOTS)
     staging = swizzled((consumers, STAGING_SLOTS, ROWS, width // out_dtype.itemsize), out_dtype, width)
 
-    def kernel(refs: Operands, table: Ref, out: Ref, pipeline: Pipeline, staging: Ref) -> None:
-        schedule = dataclasses.replace(scheduler, table=table)
+    def kernel(_: Any, inputs: Any, out: Ref, amaxes: Ref, pipeline: Pipeline, staging: Ref) -> None:
+        refs, table, fused_refs = inputs
+        fusion = dataclasses.replace(planned, epilogue=fused_refs)
+        schedule = dataclasses.replace(scheduler, table=table, epilogue_steps=fusion.steps)
+        pipeline = pipeline.with_views() if fusion.steps else pipeline
 
         def operands(tile: Tile) -> Operands:
             return batch.member(tile.member, whole, refs)
@@ -63,43 +88,62 @@ def launch_gemm(
         def tensor_scales(of: Operands) -> list[Array]:
             return [of.a_scale[0], of.b_scale[0]] if scales is GemmScales.TENSOR else []
 
+        def load(tile: Tile, _: None) -> None:
+            pipeline.load(operands(tile), tiles, tile, fusion.parts, fusion.column)
+            fusion.load(pipeline, tile)
+
         def produce() -> None:
             if consumers > 1:
                 plgpu.set_max_registers(_REGISTERS - consumers * registers, action="decrease")
-            pipeline.drain(schedule.for_each_tile(lambda tile, _: pipeline.load(operands(tile), tiles, tile))[0])
+            pipeline.drain(schedule.for_each_tile(load)[0])
 
         def consume() -> None:
             if consumers > 1:
                 plgpu.set_max_registers(registers, action="increase")
-            epilogue = Epilogue(plan, arithmetic, lambda member: batch.member(member, result, out), staging)
+            destination = fusion.destination(out)
+            epilogue = Epilogue(fusion, lambda member: batch.member(member, result, destination), staging)
             loaded_once = [] if batch.shape else tensor_scales(refs)
 
-            def compute(tile: Tile, deferred: Deferred) -> Deferred:
+            def compute(tile: Tile, carry: tuple[Deferred, Any]) -> tuple[Deferred, Any]:
                 def flush_if_due(k: Array) -> None:
                     smaller = min if tile.first_step is None else jnp.minimum
                     is_due = (k == smaller(_STEPS_DEFERRED, tile.steps - 1)) & (tile.steps_before > 0)
-                    pl.when(is_due)(lambda: epilogue.flush(deferred))
+                    pl.when(is_due)(lambda: epilogue.flush(carry[0]))
 
                 own, inputs = tile._replace(row=tile.row + epilogue.warpgroup * ROWS), operands(tile)
                 factors = loaded_once or tensor_scales(inputs)
                 mainloop = Mainloop(scales, tiles, arithmetic, pipeline, inputs, tile)
                 sums = mainloop.promoted() if promote else mainloop.fast(flush_if_due)
-                return epilogue(sums, own, inputs, factors)
+                pieces = epilogue.pieces(sums, own, inputs, factors)
+                return epilogue.store(pieces, own), fusion.measure(carry[1], pieces, pipeline, tile)
 
             with pipeline.taking_turns():
-                steps, deferred = schedule.for_each_tile(compute, epilogue.nothing_deferred(bool(batch.shape)))
+                start = epilogue.nothing_deferred(bool(batch.shape)), fusion.no_amax()
+                steps, (deferred, amax) = schedule.for_each_tile(compute, start)
                 pl.when(steps > 0 if is_grouped else True)(lambda: epilogue.flush(deferred))
             if is_grouped:
                 schedule.for_each_empty_tile(epilogue.store_zeros)
+            if amax is not None:
+                cta = lax.axis_index("cluster") * tiles.cluster + lax.axis_index("cta")
+                amaxes[pl.ds(cta * tiles.rows + epilogue.warpgroup * ROWS, ROWS)] = amax
             plgpu.wait_smem_to_gmem(0)
 
         # Pallas lowers the false branch twice, so that is the short one.
         lax.cond(lax.axis_index("warpgroup") < consumers, consume, produce)
 
-    run = plgpu.kernel(
+    name, out, overwritten = "fp8_gemm_grouped" if is_grouped else "fp8_gemm", batch.flatten(result), []
+    if fused is not None:
+        name += "_" + fused.name.replace("-", "_")
+    if isinstance(fused, Accumulate):
+        out, overwritten = jax.ShapeDtypeStruct(fused.stack.shape, out_dtype), [fused.stack]
+        fused = dataclasses.replace(fused, stack=None)  # type: ignore[arg-type]
+    amaxes = jax.ShapeDtypeStruct((scheduler.clusters * tiles.cluster * tiles.rows,), jnp.float32)
+    viewed_as = out_dtype if planned.steps else None
+    stages = Pipeline.allocate(whole.a, whole.b, scales, tiles, planned.parts, viewed_as, interpret)
+    run = (functools.partial(kernel_in_place, overwritten=1) if overwritten else plgpu.kernel)(
         kernel,
-        out_type=batch.flatten(result),
-        scratch_types=[Pipeline.allocate(whole.a, whole.b, scales, tiles), staging],
+        out_type=(out, amaxes if planned.has_amax else None),
+        scratch_types=[stages, staging],
         grid=(scheduler.clusters,),
         grid_names=("cluster",),
         cluster=(tiles.cluster,),
@@ -107,9 +151,10 @@ def launch_gemm(
         num_threads=consumers + 1,
         thread_name="warpgroup",
         # The pipeline's barriers order every load, and `store_tile` has its own on both sides of its store.
-        **launch_options("fp8_gemm_grouped" if is_grouped else "fp8_gemm", interpret, unsafe_no_auto_barriers=True),
+        **launch_options(name, interpret, unsafe_no_auto_barriers=True),
     )
     operands = batch.flatten(whole)
     flops = 2 * SCALE_BLOCK * scheduler.steps * result.size
     with cost.declared(cost.gemm_seconds(flops, cost.nbytes((whole, result)), scales, promote)), variance_unchecked():
-        return run(operands, scheduler.table)
+        results = run(overwritten, (operands, scheduler.table, fused))
+    return results if planned.has_amax else results[0]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +13,7 @@ from jax.typing import DTypeLike
 from ..blocks import SCALE_BLOCK
 from ..plans import TILE, GemmScales, Tiles
 from .arithmetic import EACH_COLUMN, EACH_ROW, MATRIX, Arithmetic, along_columns, along_rows
-from .memory import ROWS, Ref, load_vector
+from .memory import ROWS, Ref, load_vector, own_rows
 from .pipeline import Operands, Pipeline
 from .scheduler import Tile
 
@@ -137,7 +136,7 @@ class Mainloop:
             @pl.loop(0, steps)
             def _(k: Array) -> None:
                 stage = pipeline.acquire(first + k)
-                plgpu.wgmma(accumulator, pipeline.a.at[stage, _own_rows()], pipeline.b.at[stage].transpose((1, 0)))
+                plgpu.wgmma(accumulator, pipeline.a.at[stage, own_rows()], pipeline.b.at[stage].transpose((1, 0)))
                 plgpu.wgmma_wait(1)  # Only the step before this one is done, so only its stage may go.
                 pl.when(k > 0)(lambda: pipeline.release(pipeline.stage(first + k - 1)))
                 each_step(k)
@@ -155,7 +154,7 @@ class Mainloop:
     def _multiply(self, accumulator: Ref, stage: Array, part: int) -> None:
         b = self.pipeline.b.at[stage, pl.ds(part * self._width, self._width)].transpose((1, 0))
         self.arithmetic.clear_for_free(accumulator)
-        plgpu.wgmma(accumulator, self.pipeline.a.at[stage, _own_rows()], b)
+        plgpu.wgmma(accumulator, self.pipeline.a.at[stage, own_rows()], b)
 
     def _scales_are_read(self) -> None:
         """Every warp must have read a stage's scales before TMA may overwrite them."""
@@ -168,7 +167,7 @@ class Mainloop:
         return self.arithmetic.add_scaled(total, product, along_rows(a_scale, total.shape), b_scale)
 
     def _a_scale(self, stage: Array) -> Array | None:
-        return load_vector(self.pipeline.a_scale.at[stage, _own_rows()], EACH_ROW) if self.scales.along_k else None
+        return load_vector(self.pipeline.a_scale.at[stage, own_rows()], EACH_ROW) if self.scales.along_k else None
 
     def _b_scale(self, stage: Array, part: int, block_scales: list[Array]) -> Array | None:
         if self.pipeline.b_scale is None:
@@ -191,7 +190,3 @@ def _finished(add: Callable[[], Array], total: Array, index: Array) -> Array:
 
 def _zeros(columns: int, dtype: DTypeLike) -> Array:
     return plgpu.layout_cast(jnp.zeros((ROWS, columns), dtype), MATRIX)
-
-
-def _own_rows() -> Any:
-    return pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)

@@ -3,7 +3,8 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -21,16 +22,21 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128, rows:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
+def own_rows() -> Any:
+    """This warpgroup's share of a tile."""
+    return pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
+
+
 def load_vector(ref: Ref, layout: Any) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def store_tile(value: Array, slot: Ref, destination: Ref) -> None:
+def store_tile(value: Array, slot: Ref, destination: Ref, reduction: Any = None) -> None:
     """Starts `value` on its way to global memory. Callers take the slots of their staging buffer strictly in turn."""
     plgpu.wait_smem_to_gmem(STAGING_SLOTS - 1, wait_read_only=True)
     slot[...] = value
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(slot, destination)
+    plgpu.copy_smem_to_gmem(slot, destination, reduction_op=reduction)
 
 
 def launch_options(name: str, interpret: bool, **compiler_options: Any) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """The GEMM's pipeline: stages of shared memory that the producer fills by TMA and the consumers empty."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -32,41 +32,65 @@ class Pipeline(NamedTuple):
     full: Ref  # completes when all of a stage's loads have landed
     empty: Ref  # completes when every consumer in the cluster is done with a stage
     turn: Ref  # one for each consumer, with the ping-pong mainloop: completes when it may use the tensor cores
+    views: tuple[Ref, ...] = ()  # the memory of `a` and of `b` in another dtype, for an epilogue's own steps
 
     @classmethod
-    def allocate(cls, a: Array, b: Array, scales: GemmScales, tiles: Tiles) -> "Pipeline":
+    def allocate(
+        cls, a: Array, b: Array, scales: GemmScales, tiles: Tiles, b_parts: int, viewed_as: Any, interpret: bool
+    ) -> "Pipeline":
         stages, consumers, both = tiles.stages, tiles.rows // ROWS, scales is GemmScales.BLOCK_1D1D
+
+        def buffer(rows: int, dtype: jnp.dtype) -> Any:
+            own = swizzled((stages, rows, SCALE_BLOCK), dtype)
+            if viewed_as is None:
+                return own
+            view = swizzled((stages, rows, SCALE_BLOCK // viewed_as.itemsize), viewed_as)
+            # The interpreter would take any two stages that are in use in different views for a race.
+            return (own, view) if interpret else plgpu.RefUnion(own, view)
+
         return cls(
-            a=swizzled((stages, tiles.rows, SCALE_BLOCK), a.dtype),
-            b=swizzled((stages, tiles.columns, SCALE_BLOCK), b.dtype),
+            a=buffer(tiles.rows, a.dtype),
+            b=buffer(tiles.columns, b.dtype),
             a_scale=plgpu.SMEM((stages, tiles.rows), jnp.float32) if scales.along_k else None,
             b_scale=plgpu.SMEM((stages, tiles.columns), jnp.float32) if both else None,
-            full=plgpu.Barrier(num_arrivals=2 + scales.along_k + both, num_barriers=stages),
+            full=plgpu.Barrier(num_arrivals=1 + b_parts + scales.along_k + both, num_barriers=stages),
             empty=plgpu.ClusterBarrier(collective_axes=("cta",), num_arrivals=consumers, num_barriers=stages)
             if tiles.cluster > 1
             else plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
             turn=plgpu.Barrier(num_barriers=consumers) if tiles.mainloop == "pingpong" else None,
         )
 
+    def with_views(self) -> "Pipeline":
+        (a, a_view), (b, b_view) = self.a, self.b
+        return self._replace(a=a, b=b, views=(a_view, b_view))
+
     def stage(self, step: Array) -> Array:
         return lax.rem(step.astype(jnp.uint32), jnp.uint32(self.a.shape[0])).astype(jnp.int32)
 
-    def load(self, operands: Operands, tiles: Tiles, tile: Tile) -> None:
+    def load(self, operands: Operands, tiles: Tiles, tile: Tile, parts: int, column: Callable[..., Array]) -> None:
+        """`b` comes in `parts`, each of which starts at `column(tile.column, offset)`."""
         rows, columns = pl.ds(tile.row, tiles.rows), pl.ds(tile.column, tiles.columns)
-        multicast = "cta" if tiles.cluster > 1 else None
+        multicast, width = "cta" if tiles.cluster > 1 else None, tiles.columns // parts
 
         @pl.loop(0, lax.optimization_barrier(jnp.int32(tile.steps)))  # Unrolled, it would spill.
         def _(k: Array) -> None:
             step = k if tile.first_step is None else tile.first_step + k
-            stage, depth = self.stage(tile.steps_before + k), pl.ds(step * SCALE_BLOCK, SCALE_BLOCK)
-            pl.when(tile.steps_before + k >= tiles.stages)(lambda: plgpu.barrier_wait(self.empty.at[stage]))
+            depth, stage = pl.ds(step * SCALE_BLOCK, SCALE_BLOCK), self.reserve(tile.steps_before + k)
             full = self.full.at[stage]
             plgpu.copy_gmem_to_smem(operands.a.at[rows, depth], self.a.at[stage], full)
-            plgpu.copy_gmem_to_smem(operands.b.at[columns, depth], self.b.at[stage], full, collective_axes=multicast)
+            for start in range(0, tiles.columns, width):
+                part = operands.b.at[pl.ds(column(tile.column, start), width), depth]
+                plgpu.copy_gmem_to_smem(part, self.b.at[stage, pl.ds(start, width)], full, collective_axes=multicast)
             if self.a_scale is not None:
                 plgpu.copy_gmem_to_smem(operands.a_scale.at[step, rows], self.a_scale.at[stage], full)
             if self.b_scale is not None:
                 plgpu.copy_gmem_to_smem(operands.b_scale.at[step, columns], self.b_scale.at[stage], full)
+
+    def reserve(self, step: Array) -> Array:
+        """The producer waits until the stage is empty."""
+        stage = self.stage(step)
+        pl.when(step >= self.a.shape[0])(lambda: plgpu.barrier_wait(self.empty.at[stage]))
+        return stage
 
     def drain(self, steps: Array) -> None:
         """A CTA must outlive its neighbour's last arrivals on its barriers."""

@@ -97,13 +97,11 @@ class PrologueLoader:
             return [self.arithmetic.times(inputs[0], by_column, by_row[0])]
         gate, up = (inputs[0] * by_row[0], inputs[1] * by_row[1]) if by_row else inputs[:2]
         forward: Any = self.prologue.forward if isinstance(self.prologue, SwiGLUGrad) else self.prologue
-        logit, slope = gelu_logit(gate) if forward.gelu else (gate, None)
-        sigmoid = self.arithmetic.sigmoid(logit)
-        activated = gate * sigmoid
         if isinstance(self.prologue, SwiGLU):
-            return [activated * up if by_column is None else activated * up * by_column]
+            hidden = swiglu(self.arithmetic, forward.gelu, gate, up)
+            return [hidden if by_column is None else hidden * by_column]
         grad = inputs[2] if by_column is None else inputs[2] * by_column
-        return gated_gradients(grad, up, activated, sigmoid, slope)
+        return swiglu_gradients(self.arithmetic, forward.gelu, gate, up, grad)
 
 
 class AlignedLoader(PrologueLoader):
@@ -139,6 +137,16 @@ def loader_of(prologue: Prologue, arithmetic: Arithmetic) -> PrologueLoader:
     return (
         AlignedLoader(prologue, arithmetic) if isinstance(prologue, Aligned) else PrologueLoader(prologue, arithmetic)
     )
+
+
+def swiglu(arithmetic: Arithmetic, gelu: bool, gate: Array, up: Array) -> Array:
+    return gate * arithmetic.sigmoid(gelu_logit(gate)[0] if gelu else gate) * up
+
+
+def swiglu_gradients(arithmetic: Arithmetic, gelu: bool, gate: Array, up: Array, grad: Array) -> list[Array]:
+    logit, slope = gelu_logit(gate) if gelu else (gate, None)
+    sigmoid = arithmetic.sigmoid(logit)
+    return gated_gradients(grad, up, gate * sigmoid, sigmoid, slope)
 
 
 def half_of_tile(half: Array) -> Any:

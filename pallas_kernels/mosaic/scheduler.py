@@ -34,6 +34,7 @@ class Scheduler:
     steps: int
     sms: int
     table: Ref = None  # what a grouped scheduler reads on the device
+    epilogue_steps: int = 0  # that each tile takes in the pipeline, after those of K
 
     @property
     def count(self) -> int:
@@ -47,11 +48,12 @@ class Scheduler:
         """Runs `carry = body(tile, carry)`. Returns the steps of all its tiles, and the carry."""
         first = lax.axis_index("cluster")
         count = lax.div(self._multiplied() + self.clusters - 1 - first, jnp.int32(self.clusters))
+        steps = self.steps + self.epilogue_steps
 
         def run(wave: Array, carry: Any) -> Any:
-            return body(self._tile(first + wave * self.clusters)._replace(steps_before=wave * self.steps), carry)
+            return body(self._tile(first + wave * self.clusters)._replace(steps_before=wave * steps), carry)
 
-        return count * self.steps, lax.fori_loop(0, count, run, carry)
+        return count * steps, lax.fori_loop(0, count, run, carry)
 
     def for_each_empty_tile(self, body: Callable[[Tile], None]) -> None:
         """Those that are zero, with nothing to multiply."""

@@ -95,8 +95,7 @@ def _loss_and_gradients(config: Config, model: Decoder, batch: Batch, bf16: Coll
         def of_pieces(pieces: nnx.State) -> tuple[jax.Array, Any]:
             return objective(nnx.merge(prepared_graph, pieces, *quantized), microbatch)
 
-        more, found = jax.grad(of_pieces, has_aux=True)(pieces)
-        return jax.tree.map(jnp.add, total, more), found
+        return fp8jax.accumulate(jax.grad(of_pieces, has_aux=True), has_aux=True)(total, pieces)
 
     gradients, found = jax.lax.scan(accumulate, optax.tree.zeros_like(pieces, jnp.float32), batch.microbatches(count))
     return jax.tree.map(lambda x: x.sum(0), found), join(optax.tree.cast_like(gradients, pieces))[0]

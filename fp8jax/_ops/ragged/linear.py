@@ -21,7 +21,7 @@ from ..._sharding.collectives import gather, reduce
 from ..._sharding.layout import Dim, Matrix, side
 from ..._sharding.local import Stored
 from ..cast import Cast, as_bytes, cast_p, from_bytes
-from ..gemm import gemm_p
+from ..gemm import gemm_p, promotes, summed_in
 from ..linear import Linear, Tensor, as_residuals
 from ..primitive import call
 
@@ -114,7 +114,7 @@ class GroupedGemm:
             product = functools.partial(lax.dot_general, dimension_numbers=dims, precision=self.precision)
             in_float32 = functools.partial(product, preferred_element_type=jnp.float32)
             return (xla_grouped.along_k if along_k else xla_grouped.along_m)(in_float32, a, b, offsets, self.dtype)
-        options = {"out_dtype": self.dtype, "promote": spec.promote or self.precision == lax.Precision.HIGHEST}
+        options = {"out_dtype": self.dtype, "promote": promotes(self.recipe, self.name, self.precision)}
         if along_k:
             per_group = spec.a.block[1] == WHOLE
             return backend.gemm_along_k(from_bytes(a), from_bytes(b), offsets, per_group=per_group, **options)
@@ -144,7 +144,7 @@ class GroupedLinear(Linear):
     def _unquantized(self, tensor: int, x: Tensor) -> Array:
         return x.prologue.value().astype(self.dtypes[LHS])
 
-    def _gemm(self, name: str, a: Any, b: Any, *labels: str) -> Array:
+    def _gemm(self, name: str, a: Any, b: Any, *labels: str, epilogue: Any = None) -> Array:
         w, recipe, quantized, (_, m, k, n) = self.layout.w, self.settings.recipe, isinstance(a, QArray), self.sizes
         if name == "dgrad" and w.gathered_axes:  # Or XLA would keep the forward pass's gather till now.
             a, b = lax.optimization_barrier((a, b))
@@ -153,9 +153,7 @@ class GroupedLinear(Linear):
         a, b = (x.mT if label[0] in "jk" else x for x, label in zip((a, b), labels, strict=True))
         mkn, result = {"forward": ((m, k, n), GRADIENT), "dgrad": ((m, n, k), LHS), "wgrad": ((k, m, n), RHS)}[name]
         shape = (len(self.offsets) - 1, k, n) if name == "wgrad" else (a.shape[0], mkn[2])
-        dtype = self.dtypes[result]
-        if name == "wgrad" and w.gathered_axes and recipe.reduction_dtype is not None and dtype.itemsize > 2:
-            dtype = jnp.dtype(recipe.reduction_dtype)
+        dtype = summed_in(recipe, name, self.dtypes[result]) if w.gathered_axes else self.dtypes[result]
         operands = a, b, self.offsets[None]
         matrices, request = tuple(matrix_of(*x.shape) for x in operands), self.request if quantized else None
         op = GroupedGemm(

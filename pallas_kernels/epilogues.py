@@ -1,0 +1,62 @@
+"""Work that a GEMM can do on each tile of its result, in place of another pass over all of it.
+
+`after` defines each one, from the GEMM's result `y` and a function that finds the amax of a prologue.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax
+from jax import Array
+
+from .prologues import Prologue, SwiGLU, SwiGLUGrad
+
+Amax = Callable[[Prologue], Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SwiGLUAmax:
+    """`y` is a SwiGLU's `gate_up`. The GEMM also gives the amax of that SwiGLU."""
+
+    gelu: bool = dataclasses.field(default=False, metadata={"static": True})
+    name: ClassVar[str] = "swiglu-amax"
+
+    def after(self, y: Array, amax: Amax) -> tuple[Array, Array]:
+        return y, amax(SwiGLU(y, None, None, y.dtype, self.gelu))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SwiGLUGradAmax:
+    """`y` is the gradient of a SwiGLU's value. The GEMM also gives the amax of the gradient of `gate_up`."""
+
+    gate_up: Array  # [m, 2n], in the dtype of `y`
+    gelu: bool = dataclasses.field(default=False, metadata={"static": True})
+    name: ClassVar[str] = "swiglu-grad-amax"
+
+    def after(self, y: Array, amax: Amax) -> tuple[Array, Array]:
+        return y, amax(SwiGLUGrad(SwiGLU(self.gate_up, None, None, y.dtype, self.gelu), y))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Accumulate:
+    """`y` is added to one matrix of a stack, in place, and the GEMM gives the stack."""
+
+    stack: Array  # float32 [count, m, n]
+    index: Array  # int32 [1]
+    name: ClassVar[str] = "accumulate"
+
+    def after(self, y: Array, amax: Amax) -> Array:
+        return added_at(self.stack, self.index[0], y)
+
+
+def added_at(stack: Array, index: Array, y: Array) -> Array:
+    """XLA does this in place, and in one pass."""
+    old = jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
+    return jax.lax.dynamic_update_index_in_dim(stack, old + y, index, 0)
+
+
+FusedEpilogue = SwiGLUAmax | SwiGLUGradAmax | Accumulate

@@ -1,0 +1,131 @@
+"""What a fused epilogue changes in the GEMM: where a tile's columns lie, what else is loaded, and what is stored."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..blocks import SCALE_BLOCK
+from ..epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
+from ..plans import GemmPlan
+from .arithmetic import EACH_ROW, MATRIX, Arithmetic
+from .memory import ROWS, Ref, own_rows, store_tile
+from .pipeline import Pipeline
+from .prologue import swiglu, swiglu_gradients
+from .scheduler import Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """Of a plain GEMM: nothing. In the kernel, `epilogue` holds references."""
+
+    epilogue: Any
+    plan: GemmPlan
+    n: int
+    arithmetic: Arithmetic
+
+    parts = 1  # of a tile's columns, each of which lies in one piece
+    has_amax = False
+
+    @property
+    def steps(self) -> int:
+        """That each tile adds to the pipeline, after those of K."""
+        return 0
+
+    def column(self, tile_column: Array, offset: int) -> Array:
+        """Of the result, for the tile's column at `offset`."""
+        return tile_column + offset
+
+    def load(self, pipeline: Pipeline, tile: Tile) -> None:
+        pass
+
+    def destination(self, out: Ref) -> Ref:
+        return out
+
+    def store(self, piece: Array, slot: Ref, destination: Ref) -> None:
+        store_tile(piece, slot, destination)
+
+    def no_amax(self) -> Array | None:
+        return plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), EACH_ROW) if self.has_amax else None
+
+    def measure(self, amax: Any, pieces: list[Array], pipeline: Pipeline, tile: Tile) -> Array | None:
+        """`amax`, which has one entry for each of a consumer's rows, with the pieces of one more tile."""
+        return None
+
+
+class _SwiGLU(Fusion):
+    """The left half of a tile is gates, and the right half their ups."""
+
+    parts, has_amax = 2, True
+
+    def column(self, tile_column: Array, offset: int) -> Array:
+        half, within = divmod(offset, self.plan.tiles.columns // 2)
+        return lax.div(tile_column, jnp.int32(2)) + (half * (self.n // 2) + within)
+
+    def measure(self, amax: Array, pieces: list[Array], pipeline: Pipeline, tile: Tile) -> Array:
+        for pair in zip(pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :], strict=True):
+            gate, up = (piece.astype(jnp.float32) for piece in pair)
+            amax = _larger(amax, swiglu(self.arithmetic, self.epilogue.gelu, gate, up))
+        return amax
+
+
+class _SwiGLUGrad(Fusion):
+    """The tile's gates and ups follow its operands through the pipeline, so they land while it is multiplied."""
+
+    has_amax = True
+
+    @property
+    def _width(self) -> int:
+        return SCALE_BLOCK // self.plan.out_dtype.itemsize
+
+    @property
+    def steps(self) -> int:
+        return self.plan.tiles.columns // self._width
+
+    def load(self, pipeline: Pipeline, tile: Tile) -> None:
+        rows, gate_up = self.plan.tiles.rows, self.epilogue.gate_up
+
+        @pl.loop(0, self.steps)
+        def _(index: Array) -> None:
+            stage = pipeline.reserve(tile.steps_before + tile.steps + index)
+            for half, view in enumerate(pipeline.views):
+                columns = pl.ds(half * self.n + tile.column + index * self._width, self._width)
+                source = gate_up.at[pl.ds(tile.row, rows), columns]
+                plgpu.copy_gmem_to_smem(source, view.at[stage, pl.ds(0, rows)], pipeline.full.at[stage])
+
+    def measure(self, amax: Array, pieces: list[Array], pipeline: Pipeline, tile: Tile) -> Array:
+        for index, piece in enumerate(pieces):
+            stage = pipeline.acquire(tile.steps_before + tile.steps + index)
+            pair = [plgpu.load(view.at[stage, own_rows()], layout=MATRIX) for view in pipeline.views]
+            plgpu.commit_smem()  # Every warp must have read the stage before TMA may overwrite it.
+            pipeline.release(stage)
+            gate, up, grad = (x.astype(jnp.float32) for x in (*pair, piece))
+            for half in swiglu_gradients(self.arithmetic, self.epilogue.gelu, gate, up, grad):
+                amax = _larger(amax, half)
+        return amax
+
+
+class _Accumulate(Fusion):
+    """TMA adds each piece to what global memory holds, so the old sum never comes to the SM."""
+
+    def destination(self, out: Ref) -> Ref:
+        return out.at[self.epilogue.index[0]]
+
+    def store(self, piece: Array, slot: Ref, destination: Ref) -> None:
+        if self.arithmetic.interpret:  # The interpreter has no TMA reductions.
+            store_tile(plgpu.load(destination, layout=MATRIX, optimized=False) + piece, slot, destination)
+        else:
+            store_tile(piece, slot, destination, reduction="add")
+
+
+def fusion_of(epilogue: FusedEpilogue | None, plan: GemmPlan, n: int, arithmetic: Arithmetic) -> Fusion:
+    kinds: dict[type, type[Fusion]] = {SwiGLUAmax: _SwiGLU, SwiGLUGradAmax: _SwiGLUGrad, Accumulate: _Accumulate}
+    return kinds.get(type(epilogue), Fusion)(epilogue, plan, n, arithmetic)
+
+
+def _larger(amax: Array, values: Array) -> Array:
+    """Mosaic's maximum keeps a NaN."""
+    return jnp.maximum(amax, jnp.abs(values).max(1))

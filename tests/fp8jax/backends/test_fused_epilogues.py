@@ -1,0 +1,147 @@
+"""Fused epilogues in layers: the tuning table switches them on, and the results stay what they were."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+import fp8jax
+from benchmarks import traffic
+from fp8jax._backends import epilogue_search, gemm_search, tuning
+from fp8jax._backends.epilogue_search import APART, OF_GEMM, EpilogueSearch
+from fp8jax._backends.gemm_search import GemmSearch, layer_gemms
+from pallas_kernels import h100
+from pallas_kernels.plans import Tiles
+from tests.fp8jax.backends.test_small_work import on_an_h100
+from tests.fp8jax.passes import explicit_mesh
+from tests.oracle import error, gaussian
+from tests.pallas_kernels.backends import MOSAIC, needs_mosaic
+
+pytestmark = [needs_mosaic, pytest.mark.filterwarnings("ignore:On a CPU the mosaic backend")]
+TILES = Tiles(128, 6, 1, 16)
+
+
+def table(kind="cpu"):
+    """With every epilogue, for every small shape."""
+    shapes = ["x".join(map(str, shape)) for shape in itertools.product((128, 256, 512), repeat=3)]
+    keys = [
+        "fast {} bfloat16 swiglu-amax",
+        "promoted {} bfloat16 swiglu-grad-amax",
+        "promoted {} float32 accumulate",
+    ]
+    tiles = {f"mosaic tensor {key.format(shape)}": TILES for key in keys for shape in shapes}
+    return tuning.trying(tuning.Table(kind, {}, tiles))
+
+
+def mlp(hidden=128, **options):
+    return fp8jax.nnx.SwiGLU(128, hidden, norm=True, dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **options)
+
+
+def step(graph, policy=None):
+    def loss(weights, x):
+        call = jax.checkpoint(
+            lambda weights, x: nnx.merge(graph, weights)(x), policy=policy and fp8jax.remat_policy(policy)
+        )
+        y = call(weights, x) if policy else nnx.merge(graph, weights)(x)
+        return (y.astype(jnp.float32) ** 2).sum()
+
+    return jax.jit(lambda total, weights, x: fp8jax.accumulate(jax.grad(loss))(total, weights, x))
+
+
+def epilogues_in(function, *arguments):
+    text = str(jax.make_jaxpr(function)(*arguments))
+    return text.count("op=_WithAmax"), text.count("op=_Adding")
+
+
+@pytest.mark.parametrize(
+    ("axes", "policy", "fused"),
+    [({"x": 1}, "gemms", (2, 2)), ({"tensor": 2}, None, (2, 2)), ({"fsdp": 2}, None, (2, 0))],
+    ids=str,
+)
+def test_the_gradients_stay_the_same(axes, policy, fused):
+    tensor, fsdp = (name if name in axes else None for name in ("tensor", "fsdp"))
+    layer = mlp(128 * axes.get("tensor", 1), backend="mosaic")
+    with jax.set_mesh(explicit_mesh(**axes)):
+        specs = {3: P(fsdp, None, tensor), 2: P(tensor, fsdp), 1: P()}
+        graph, weights = nnx.split(layer)
+        weights = jax.tree.map(lambda w: jax.device_put(w, specs[w.ndim]), weights)
+        x = jax.device_put(gaussian(0, 2, 100, 128).astype(jnp.bfloat16), P(fsdp))
+        assert epilogues_in(step(graph, policy), weights, weights, x) == (0, 0)
+        expected = step(graph, policy)(weights, weights, x)
+        with table():
+            assert epilogues_in(step(graph, policy), weights, weights, x) == fused
+            actual = step(graph, policy)(weights, weights, x)
+    assert max(jax.tree.leaves(jax.tree.map(error, actual, expected))) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("options", "axis_type", "fused"),
+    [
+        ({"fp8_residuals": True}, "Explicit", (1, 2)),
+        ({"smooth": True}, "Explicit", (0, 1)),
+        ({"recipe": "delayed"}, "Explicit", (0, 2)),
+        ({"recipe": "block"}, "Explicit", (0, 0)),
+        ({"backend": "xla"}, "Explicit", (0, 0)),
+        ({"param_dtype": jnp.bfloat16}, "Explicit", (2, 0)),
+        ({}, "Auto", (0, 0)),
+    ],
+    ids=str,
+)
+def test_where_an_epilogue_would_differ_there_is_none(options, axis_type, fused):
+    graph, weights = nnx.split(mlp(**options))
+    total = jax.tree.map(lambda w: w.astype(jnp.float32), weights)
+    with jax.set_mesh(explicit_mesh(jax.sharding.AxisType[axis_type], x=2)), table():
+        assert epilogues_in(step(graph), total, weights, jnp.ones((128, 128), jnp.bfloat16)) == fused
+
+
+def test_a_backend_with_no_epilogues_takes_two_passes():
+    (graph, weights), x = nnx.split(mlp()), gaussian(0, 128, 128).astype(jnp.bfloat16)
+    with jax.set_mesh(explicit_mesh(x=1)):
+        expected = step(graph)(weights, weights, x)
+        with table():
+            assert epilogues_in(step(graph), weights, weights, x) == (2, 2)
+            actual = step(graph)(weights, weights, x)
+            rows = fp8jax.explain(step(graph), weights, weights, x)
+    assert max(jax.tree.leaves(jax.tree.map(error, actual, expected))) < 1e-6
+    assert [row.shape for row in rows] == [(128, 128, 256), (128, 128, 128)]
+
+
+@on_an_h100
+def test_no_pass_is_left_and_a_scan_copies_no_total():
+    graph, weights = nnx.split(jax.vmap(lambda _: mlp(256))(jnp.arange(3)))
+
+    def loss(weights, x):
+        return jax.lax.scan(lambda x, w: (nnx.merge(graph, w)(x), None), x, weights)[0].astype(jnp.float32).sum()
+
+    with table(h100.KIND):
+        added, x = fp8jax.accumulate(jax.grad(loss)), jnp.ones((256, 128), jnp.bfloat16)
+        text = h100.lower(added, weights, weights, x, donate_argnums=0).compile().as_text()
+    found = traffic.instructions(text)
+    names = [each.label.removesuffix("_mosaic_gpu") for each in found if each.opcode == "custom-call"]
+    assert [names.count(f"fp8_gemm_{name}") for name in ("swiglu_amax", "swiglu_grad_amax", "accumulate")] == [1, 1, 2]
+    assert not [name for name in names if name.startswith("fp8_amax_swiglu")]
+    stacks = {3 * 128 * 512 * 4, 3 * 256 * 128 * 4}
+    assert not [each for each in found if each.nbytes in stacks and each.opcode in ("copy", "fusion")]
+
+
+@pytest.mark.parametrize(("name", "winner"), [("forward", Tiles), ("wgrad", Tiles), ("dgrad", str)])
+def test_the_search_enters_a_kernel_only_if_it_beats_two_passes(monkeypatch, name, winner):
+    def stopwatch(contenders):
+        for call in contenders.values():  # once more, on what the first call gave back
+            call()
+        return {who: 1 if isinstance(who, winner) else 2 for who in contenders}
+
+    for module in (gemm_search, epilogue_search):
+        monkeypatch.setattr(module, "seconds_each", stopwatch)
+    plain = GemmSearch(MOSAIC, layer_gemms(fp8jax.CurrentScaling(), 128, 128, 256)[name], lambda offered: offered[:1])
+    search, lines = EpilogueSearch(MOSAIC, plain, OF_GEMM[name]), []
+    found = tuning.Table("cpu", {}, {search.key: Tiles(group=99)})
+    with jax.default_device(jax.devices("cpu")[0]):
+        plain.run(found, (), lines.append)
+        assert list(search.run(found, (), lines.append)) == [APART, *plain.candidates], lines
+    assert found.tiles.get(search.key) == (found.tiles[plain.key] if winner is Tiles else None)
+    assert search.run(found, [OF_GEMM[name]], lines.append) == {}
+    assert list(found.tiles) == [plain.key]

@@ -1,0 +1,114 @@
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
+
+import fp8jax
+from tests.fp8jax.passes import explicit_mesh
+from tests.oracle import gaussian
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w)
+
+
+def scanned(inner, **options):
+    """Each of these takes one more leading axis of weights than what it wraps."""
+    return lambda x, ws: jax.lax.scan(lambda x, w: (inner(x, w), None), x, ws, **options)[0]
+
+
+STACKING = {
+    "scan": scanned,
+    "reversed": lambda inner: scanned(inner, reverse=True, unroll=2),
+    "unrolled": lambda inner: lambda x, ws: inner(inner(x, ws[0]), ws[1]),
+}
+WRAPPERS = STACKING | {
+    "jit": jax.jit,
+    "remat": jax.checkpoint,
+    "tied": lambda inner: lambda x, w: inner(inner(x, w), w),
+    "closed over": lambda inner: lambda x, w: jax.lax.scan(lambda x, _: (inner(x, w), None), x, length=2)[0],
+    "cond": lambda inner: lambda x, w: jax.lax.cond(x.sum() < 99, inner, lambda x, _: x, x, w),
+}
+
+
+@hypothesis.settings(max_examples=25)
+@hypothesis.given(st.lists(st.sampled_from(sorted(WRAPPERS)), max_size=3))
+@hypothesis.example(["remat", "scan", "reversed", "jit"])
+def test_it_equals_adding_afterwards(names):
+    model = layer
+    for name in names:
+        model = WRAPPERS[name](model)
+    shape = (2,) * sum(name in STACKING for name in names) + (4, 4)
+    x, w, total = gaussian(0, 3, 4), gaussian(1, *shape), gaussian(2, *shape)
+    gradient = jax.grad(lambda w, x: (model(x, w) ** 2).sum())
+    actual = jax.jit(fp8jax.accumulate(gradient))(total, w, x)
+    np.testing.assert_allclose(actual, total + jax.jit(gradient)(w, x), rtol=1e-5, atol=1e-6)
+
+
+def test_results_that_are_inputs_constants_repeated_or_used_again():
+    def results(x):
+        last, stacked = jax.lax.scan(lambda carry, row: (carry + row, (row, 2 * row, 2.0)), x[0], x)
+        nothing = jax.lax.scan(lambda carry, row: (carry, 2 * row), 0, x[:0])[1]
+        twice = x * 3
+        return [x, 1.0, twice, twice, last, *stacked, stacked[1] + 1, nothing], {"aux": stacked[0]}
+
+    x = gaussian(0, 3, 2)
+    values, aux = results(x)
+    total = [jnp.full(jnp.shape(value), float(i)) for i, value in enumerate(values)]
+    found, found_aux = fp8jax.accumulate(results, has_aux=True)(total, x=x)
+    for i, (actual, value) in enumerate(zip(found, values, strict=True)):
+        np.testing.assert_allclose(actual, value + i, rtol=1e-6)
+    np.testing.assert_array_equal(found_aux["aux"], aux["aux"])
+
+
+def test_a_float32_total_keeps_what_bfloat16_would_lose():
+    small = fp8jax.accumulate(lambda: jax.lax.map(lambda x: x / 1024, jnp.ones(3, jnp.bfloat16)))
+    np.testing.assert_array_equal(small(np.ones(3, np.float32)), np.full(3, 1 + 2**-10, np.float32), strict=True)
+
+
+def test_a_scan_holds_no_second_set_of_gradients():
+    ws, xs = jnp.ones((16, 128, 128)), jnp.ones((2, 4, 128))
+    gradient = jax.grad(lambda ws, x: scanned(layer)(x, ws).sum())
+
+    def peak(add):
+        step = jax.jit(
+            lambda total, ws: jax.lax.scan(lambda to, x: (add(to, ws, x), None), total, xs)[0], donate_argnums=0
+        )
+        return step.lower(ws, ws).compile().memory_analysis().temp_size_in_bytes
+
+    assert peak(lambda total, *args: total + gradient(*args)) >= ws.nbytes
+    assert peak(fp8jax.accumulate(gradient)) < ws.nbytes / 4
+
+
+@pytest.mark.parametrize("inside_shard_map", [False, True])
+def test_on_a_mesh(inside_shard_map):
+    def added(ws, x):
+        ws = jax.lax.pcast(ws, "x", to="varying") if inside_shard_map else ws
+        total = fp8jax.accumulate(jax.grad(lambda ws: model(x, ws).sum()))(jnp.ones(ws.shape), ws)
+        return jax.lax.psum(total, "x") - 1 if inside_shard_map else total
+
+    model, ws, x = (
+        scanned(lambda x, w: fp8jax.matmul(x, w, recipe="rowwise")),
+        gaussian(0, 2, 16, 16),
+        gaussian(1, 8, 16),
+    )
+    with jax.set_mesh(explicit_mesh(x=2)):
+        run = jax.shard_map(added, in_specs=(P(), P("x")), out_specs=P()) if inside_shard_map else added
+        actual = jax.jit(run)(jax.device_put(ws, P() if inside_shard_map else P(None, "x")), jax.device_put(x, P("x")))
+    np.testing.assert_allclose(actual, 1 + jax.grad(lambda ws: model(x, ws).sum())(ws), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("total", "has_aux", "message"),
+    [
+        ({"w": jnp.zeros(3)}, False, r"total\['w'\] has the shape \(3,\), but what is added to it has \(2,\)"),
+        (0.0, False, "not the same pytree"),
+        ({"w": jnp.zeros(2)}, True, "must return a pair"),
+    ],
+)
+def test_a_total_that_does_not_fit_is_refused(total, has_aux, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fp8jax.accumulate(lambda: {"w": jnp.ones(2)}, has_aux)(total)

@@ -1,0 +1,135 @@
+"""The Mosaic GEMM with a fused epilogue."""
+
+import jax
+import numpy as np
+import pytest
+
+from fp8jax._backends import fused_gemm
+from fp8jax._backends.variants import Gemm, variant_of
+from fp8jax._quant.qarray import QArray
+from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
+from tests.oracle import error
+from tests.pallas_kernels.backends import BF16, F16, F32, MOSAIC, MOSAICS, needs_mosaic, on_gpu, run
+from tests.pallas_kernels.test_gemm import CASES, operand
+from tests.pallas_kernels.test_h100 import compiled
+from tests.pallas_kernels.test_variants import H100, abstract, compiles
+
+
+def fused(out_dtype, promote, mainloop="plain", columns=256):
+    def gemm(backend, a, b, epilogue):
+        offered = fused_gemm.candidates(backend, Gemm.of(a, b, out_dtype, promote), epilogue.name)
+        tiles = next(tiles for tiles in offered if variant_of(tiles) == mainloop and columns in (None, tiles.columns))
+        return fused_gemm.gemm(backend, a, b, epilogue, out_dtype=out_dtype, promote=promote, tiles=tiles)
+
+    return gemm
+
+
+def operands(case, m, n, k):
+    """Their product is of order 1."""
+    a_block, a_dtype, b_block, b_dtype, *_ = CASES[case]
+    (a, a_value), (b, b_value) = operand(0, (m, k), a_block, a_dtype), operand(1, (n, k), b_block, b_dtype)
+    size = np.float32(2.0 ** np.round(np.log2((a_value[:64] @ b_value.T).std())))
+    return QArray(a.data, a.scale / size, a.block), b, a_value @ b_value.T / size
+
+
+def activation(gate, gelu):
+    if gelu:
+        return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2
+    return gate * (1 + np.tanh(gate / 2)) / 2
+
+
+def shape_for(backend, m, n):
+    """Several tiles for each CTA, and more steps than stages."""
+    return (4096 - 256 + m, 4096, 1400) if on_gpu(backend) else (m, n, 250)
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize(
+    ("dtype", "gelu", "promote", "columns", "rows"),
+    [(BF16, False, False, 256, 250), (F32, True, True, 256, 100), (F16, False, False, 128, 3)],
+    ids=str,
+)
+def test_the_amax_of_a_swiglu(backend, dtype, gelu, promote, columns, rows):
+    a, b, product = operands("fast", *shape_for(backend, rows, 512))
+    y, amax = run(fused(dtype, promote, columns=columns), backend, a, b, SwiGLUAmax(gelu))
+    gate, up = np.split(y.astype(np.float64), 2, 1)
+    assert error(y, product) < 0.004
+    assert amax == amax.astype(dtype)
+    assert amax == pytest.approx(np.abs(activation(gate, gelu) * up).max(), rel=2**-8)
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize(
+    ("dtype", "gelu", "mainloop", "columns", "rows"),
+    [
+        (BF16, False, "plain", 256, 250),
+        (F32, True, "plain", 128, 100),
+        (BF16, False, "split-2", None, 256),
+        (BF16, False, "pingpong", None, 256),
+    ],
+    ids=str,
+)
+def test_the_amax_of_its_gradient(backend, dtype, gelu, mainloop, columns, rows):
+    a, b, product = operands("promoted", *shape_for(backend, rows, 512))
+    gate_up = np.random.default_rng(2).normal(size=(len(product), 2 * product.shape[1])).astype(dtype)
+    y, amax = run(fused(dtype, True, mainloop, columns), backend, a, b, SwiGLUGradAmax(gate_up, gelu))
+    (gate, up), grad = np.split(gate_up.astype(np.float64), 2, 1), y.astype(np.float64)
+    slope = (activation(gate + 1e-6, gelu) - activation(gate - 1e-6, gelu)) / 2e-6
+    assert error(y, product) < 0.004
+    assert amax == pytest.approx(np.abs([grad * up * slope, grad * activation(gate, gelu)]).max(), rel=2**-8)
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+def test_a_value_that_stands_out_is_found_wherever_it_lies_and_so_is_a_nan(backend):
+    a, b, product = operands("promoted", 256, 512, 128)
+    gemm, random = fused(BF16, True), np.random.default_rng(3)
+    for value in (1000, 1000, np.nan):
+        gate_up, (row, column) = np.zeros((256, 1024), BF16), random.integers(product.shape)
+        gate_up[row, 512 + column] = value  # At a gate of 0, the activation is 0 and its slope a half.
+        y, amax = run(gemm, backend, a, b, SwiGLUGradAmax(gate_up))
+        np.testing.assert_allclose(amax, abs(float(y[row, column])) * value / 2, rtol=2**-8)
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize(
+    ("case", "mainloop"), [("promoted", "plain"), ("1D1D", "pingpong"), ("rows", "plain"), ("promoted", "split-2")]
+)
+def test_adding_changes_one_matrix_of_the_stack(backend, case, mainloop):
+    a, b, product = operands(case, *shape_for(backend, 256, 256))
+    stack = np.random.default_rng(2).normal(size=(3, *product.shape)).astype(F32)
+    found = run(fused(F32, CASES[case][-1], mainloop, None), backend, a, b, Accumulate(stack, np.int32([1])))
+    np.testing.assert_array_equal(found[::2], stack[::2])
+    assert error(found[1], stack[1] + product) < (2e-3 if on_gpu(backend) else 1e-6)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("epilogue", "case", "m", "n", "dtype"),
+    [
+        (SwiGLUAmax, "fast", 128, 384, BF16),
+        (SwiGLUAmax, "1D2D", 128, 256, BF16),
+        (SwiGLUGradAmax, "promoted", 128, 200, BF16),
+        (Accumulate, "promoted", 120, 128, F32),
+        (Accumulate, "promoted", 128, 128, BF16),
+    ],
+)
+def test_it_is_not_offered_where_it_would_need_padding_or_other_scales(epilogue, case, m, n, dtype):
+    a, b, _, promote = abstract(case, m, n, 128)
+    assert fused_gemm.candidates(MOSAIC, Gemm.of(a, b, dtype, promote), epilogue.name) == []
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "case", "dtype", "instruction"),
+    [
+        pytest.param(*values, marks=compiles, id=values[0].name)
+        for values in [
+            (SwiGLUAmax(), "fast", BF16, "MUFU.EX2"),
+            (SwiGLUGradAmax(jax.ShapeDtypeStruct((8704, 2 * 14848), BF16)), "promoted", BF16, "MUFU.EX2"),
+            (Accumulate(*map(jax.ShapeDtypeStruct, [(2, 8704, 14848), (1,)], "fi")), "promoted", F32, "UTMAREDG"),
+        ]
+    ],
+)
+def test_compiles_with_no_spills_and_no_serialized_wgmma(epilogue, case, dtype, instruction):
+    a, b, _, promote = abstract(case, 8704, 14848, 4224)
+    (binary,) = compiled(fused(dtype, promote), H100, a, b, epilogue)
+    assert binary.count(instruction) > 0
