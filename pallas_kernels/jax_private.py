@@ -113,16 +113,22 @@ def kernel_in_place(
     def with_scratch(*refs: Any) -> None:
         pl.run_scoped(functools.partial(body, *refs), *scratch_types, collective_axes=mesh.thread_name or ())
 
+    def fenced(tree: Any) -> Any:
+        """XLA would point the kernel at a slice of a stack, and so part a result from the operand it overwrites."""
+        leaves, structure = jax.tree.flatten(tree)
+        return jax.tree.unflatten(structure, jax.lax.optimization_barrier(leaves[:overwritten]) + leaves[overwritten:])
+
     def launch(*operands: Any) -> Any:
         with variance_unchecked():
-            return mpmd._mpmd_map(
+            run = mpmd._mpmd_map(
                 [(mesh, with_scratch)],
                 out_type,
                 input_output_aliases={index: index for index in range(overwritten)},
                 compiler_params=compiler_params,
                 interpret=interpret,
                 name=mesh.kernel_name,
-            )(*operands)
+            )
+            return fenced(run(*fenced(operands)))
 
     return launch
 

@@ -10,6 +10,7 @@ import pytest
 from fp8jax._backends.mosaic import Mosaic
 from fp8jax._backends.triton import Triton
 from fp8jax._backends.xla import Xla
+from pallas_kernels import h100
 from pallas_kernels.jax_private import has_triton
 from pallas_kernels.prologues import Plain, RMSNorm, SwiGLU, SwiGLUGrad
 
@@ -32,6 +33,10 @@ ON_GPU = [
 KERNELS = INTERPRETED + ON_GPU
 MOSAICS = [INTERPRETED[0], ON_GPU[0]]
 ALL = [pytest.param(XLA, id="xla"), pytest.param(Xla(tensor_cores=True), id="xla-tensor-cores"), *KERNELS]
+
+
+def on_an_h100(test):
+    return needs_mosaic(pytest.mark.h100_compile(pytest.mark.skipif(not h100.available(), reason=h100.INSTALL)(test)))
 
 
 def on_gpu(backend):

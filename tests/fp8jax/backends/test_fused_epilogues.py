@@ -1,6 +1,7 @@
 """Fused epilogues in layers: the tuning table switches them on, and the results stay what they were."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,10 @@ from fp8jax._backends.epilogue_search import APART, OF_GEMM, EpilogueSearch
 from fp8jax._backends.gemm_search import GemmSearch, layer_gemms
 from pallas_kernels import h100
 from pallas_kernels.plans import Tiles
-from tests.fp8jax.backends.test_small_work import on_an_h100
 from tests.fp8jax.passes import explicit_mesh
 from tests.oracle import error, gaussian
-from tests.pallas_kernels.backends import MOSAIC, needs_mosaic
+from tests.pallas_kernels.backends import MOSAIC, needs_mosaic, on_an_h100
+from tests.pallas_kernels.test_in_place import is_torn
 
 pytestmark = [needs_mosaic, pytest.mark.filterwarnings("ignore:On a CPU the mosaic backend")]
 TILES = Tiles(128, 6, 1, 16)
@@ -123,8 +124,9 @@ def test_no_pass_is_left_and_a_scan_copies_no_total():
     names = [each.label.removesuffix("_mosaic_gpu") for each in found if each.opcode == "custom-call"]
     assert [names.count(f"fp8_gemm_{name}") for name in ("swiglu_amax", "swiglu_grad_amax", "accumulate")] == [1, 1, 2]
     assert not [name for name in names if name.startswith("fp8_amax_swiglu")]
-    stacks = {3 * 128 * 512 * 4, 3 * 256 * 128 * 4}
-    assert not [each for each in found if each.nbytes in stacks and each.opcode in ("copy", "fusion")]
+    passes = (each for each in found if each.opcode in ("copy", "fusion") and each.label != "dynamic_slice_fusion")
+    assert not [each.name for each in passes if re.search(r"f32\[(1,)?3,(128,(512|2,256)|256,128)\]", each.shape)]
+    assert list(is_torn(text)) == [False, False]
 
 
 @pytest.mark.parametrize(("name", "winner"), [("forward", Tiles), ("wgrad", Tiles), ("dgrad", str)])

@@ -13,7 +13,7 @@ from benchmarks.gpu import sizes
 from benchmarks.gpu.decoding import frozen_block
 from fp8jax._backends.call import gains_from_fp8, speedup_over_bf16
 from pallas_kernels import h100
-from tests.pallas_kernels.backends import needs_mosaic
+from tests.pallas_kernels.backends import on_an_h100
 
 MICROSECONDS = {  # in BF16 and under `current`, on an H100, for tokens × inputs × outputs
     (16384, 4096, 14336): (8416, 5427),
@@ -21,10 +21,6 @@ MICROSECONDS = {  # in BF16 and under `current`, on an H100, for tokens × input
     (1024, 4096, 4096): (199, 210),
     (16384, 1024, 1024): (175, 224),
 }
-
-
-def on_an_h100(test):
-    return needs_mosaic(pytest.mark.h100_compile(pytest.mark.skipif(not h100.available(), reason=h100.INSTALL)(test)))
 
 
 def test_the_estimated_gain_follows_the_measured_one():
