@@ -68,7 +68,8 @@ class NormMatmul(Op):
             unit, grad = norm.x.astype(jnp.float32) * norm.inv_rms, dx.astype(jnp.float32)
             d_gain = jnp.sum(grad * unit, range(dx.ndim - 1))
             grad *= norm.gain
-            dx = (norm.inv_rms * (grad - unit * jnp.mean(grad * unit, -1, keepdims=True))).astype(norm.dtype)
+            mean = jnp.sum(grad * unit / dx.shape[-1], -1, keepdims=True)  # Dividing the sum would be another launch.
+            dx = (norm.inv_rms * (grad - unit * mean)).astype(norm.dtype)
         return dx, dw, tally, d_gain
 
 

@@ -72,8 +72,11 @@ def advanced(arrays: dict[KeyPath, Array], tallies: dict[KeyPath, Array]) -> dic
         if len(paths) == 1:
             found[paths[0]] = tally.advance(arrays[paths[0]], tallies[paths[0]])
         else:
-            stacked = tally.advance(*(jnp.stack([of[path] for path in paths]) for of in (arrays, tallies)))
-            found |= zip(paths, jnp.unstack(stacked), strict=True)
+            old, seen = (jnp.stack([of[path] for path in paths]) for of in (arrays, tallies))
+            new = tally.advance(old, seen)
+            # Plain slices would be a launch each. XLA joins those that read one small array, as these do.
+            moved = (new != old).any(range(1, new.ndim))
+            found |= {path: jnp.where(moved[i], new[i], arrays[path]) for i, path in enumerate(paths)}
     return found
 
 

@@ -46,6 +46,13 @@ def test_decoding_reads_each_frozen_weight_once_and_pads_no_activation():
     assert len(kernels) <= 17, kernels
 
 
+@on_an_h100
+def test_the_scale_updates_of_a_whole_model_take_a_few_launches():
+    states = [fp8jax.init_state("delayed")] * 64
+    text = h100.lower(fp8jax.update_state, states, states, donate_argnums=0).compile().as_text()
+    assert len(list(traffic.kernels(text))) <= 6
+
+
 def test_freezing_again_gives_a_copied_kernel_its_layout_back():
     def copied(tree):
         return jax.tree.map(jnp.copy, jax.device_put(tree, jax.devices()[0]))
