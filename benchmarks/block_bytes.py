@@ -16,14 +16,22 @@ from flax import nnx
 import fp8jax
 from benchmarks import traffic
 from benchmarks.record import record
+from fp8jax._backends import tuning
 from fp8jax_train.config import Config
 from fp8jax_train.config.load import load_config
 from fp8jax_train.models.attention import causal_attention
 from fp8jax_train.parallel.mesh import RESIDUAL, make_mesh
 from fp8jax_train.run.step import abstract_state
 from pallas_kernels import h100
+from pallas_kernels.plans import Tiles
 
 BATCH, SEQUENCE = 4, 4096
+FUSED = "current+epilogues"
+# What a measured table would hold if both fused kernels won.
+_EPILOGUES = (
+    "mosaic tensor fast 16384x4096x28672 bfloat16 swiglu-amax",
+    "mosaic tensor promoted 16384x4096x14336 bfloat16 swiglu-grad-amax",
+)
 
 
 def one_block(*keys: str) -> tuple[Config, Any, Any, Any]:
@@ -54,7 +62,8 @@ def compiled_block(recipe: str) -> str:
 def main(recipes: list[str]) -> None:
     results: dict[str, Any] = {}
     for recipe in ("bf16", *recipes):
-        kernels = list(traffic.kernels(compiled_block(recipe)))
+        with tuning.trying(tuning.Table(h100.KIND, {}, dict.fromkeys(_EPILOGUES if recipe == FUSED else (), Tiles()))):
+            kernels = list(traffic.kernels(compiled_block(recipe.partition("+")[0])))
         moved = sum(kernel.read + kernel.written for kernel in kernels if kernel.kind == "other")
         print(f"\n{recipe}: kernel, kind, MiB read, MiB written (those under 1 MiB are counted, not listed)")
         listed = [k for k in kernels if k.read + k.written >= 2**20]
@@ -66,4 +75,4 @@ def main(recipes: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["delayed", "block", "current", "rowwise"])
+    main(sys.argv[1:] or ["delayed", "block", "current", FUSED, "rowwise"])

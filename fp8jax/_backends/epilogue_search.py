@@ -14,7 +14,7 @@ from .gemm_search import MARGIN, GemmSearch, Say, compiling, fastest, right_ones
 from .mosaic import Mosaic
 from .selfcheck import REFERENCE
 from .timing import seconds_each
-from .variants import Gemm, variant_of
+from .variants import Gemm, first_of_each, variant_of
 
 APART = "two passes"
 OF_GEMM = {"forward": SwiGLUAmax.name, "dgrad": SwiGLUGradAmax.name, "wgrad": Accumulate.name}
@@ -37,7 +37,6 @@ class EpilogueSearch:
         self.plain, self.key = plain, tuning.epilogue_key(plain.gemm, epilogue)
         self.epilogue, self.gemm = epilogue, (gemm := plain.gemm)
         offered = [tiles for tiles in fused_gemm.candidates(backend, gemm, epilogue) if tiles in plain.candidates]
-        firsts = {variant_of(tiles): tiles for tiles in reversed(offered)}
         make = functools.partial(example, epilogue, gemm)
         options: dict[str, Any] = {"out_dtype": gemm.out_dtype, "promote": gemm.promote}
 
@@ -47,7 +46,7 @@ class EpilogueSearch:
         def product(backend: Any, tiles: Any) -> Any:
             return start(lambda of, a, b: fused_gemm.gemm(backend, a, b, of, tiles=tiles, **options), *plain.shapes)
 
-        self.kernels = {tiles: product(backend, tiles) for tiles in offered if tiles in firsts.values()}
+        self.kernels = {tiles: product(backend, tiles) for tiles in first_of_each(offered)}
         if self.kernels:
             y = jax.ShapeDtypeStruct((gemm.m, gemm.n), gemm.out_dtype)
             self.parts = compiling(make), product(REFERENCE, None), start(functools.partial(_after, backend), y)

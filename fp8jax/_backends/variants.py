@@ -84,3 +84,11 @@ def variant_of(tiles: Tiles) -> str:
     if tiles.rows == FEW_ROWS:
         return "few-rows"
     return f"split-{tiles.interval}" if tiles.mainloop == "split" else tiles.mainloop
+
+
+def first_of_each(candidates: list[Tiles]) -> list[Tiles]:
+    """One for each variant."""
+    firsts: dict[str, Tiles] = {}
+    for tiles in candidates:
+        firsts.setdefault(variant_of(tiles), tiles)
+    return list(firsts.values())

@@ -96,6 +96,7 @@ class Cast(_OneMatrix):
     columnwise: bool
     count: bool = False  # Also gives the amax, and the counts for `health`.
     examples: int = 0  # How many of the rows' dimensions come from `vmap`.
+    is_weight: bool = False
 
     def __call__(self, x: Input, lead: int) -> Quantized:
         rank = lead + len(self.matrices[0].rows.shape)
@@ -133,7 +134,8 @@ class Cast(_OneMatrix):
 
     def run(self, backend: Backend, x: Input) -> Any:
         (matrix,) = self.matrices
-        made = Caster(self.spec, backend, matrix, self.rowwise, self.columnwise, self.count)(x, self.examples)
+        caster = Caster(self.spec, backend, matrix, self.rowwise, self.columnwise, self.count, self.is_weight)
+        made = caster(x, self.examples)
         copies = [copy and as_bytes(copy) for copy in made[:2]]
         if not self.count:
             return copies

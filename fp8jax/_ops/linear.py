@@ -158,7 +158,7 @@ class Linear:
                 amax = formats.amax(materialize(x.prologue, self._matrix(tensor), self.lead))
             wanted = (spec == of for of in specs)
             examples = 0 if tensor == RHS else self.examples
-            cast = Cast((self._matrix(tensor),), self.request, spec, *wanted, count, examples)  # type: ignore[call-arg]
+            cast = Cast((self._matrix(tensor),), self.request, spec, *wanted, count, examples, tensor == RHS)  # type: ignore[call-arg]
             made = as_residuals(cast(Input(x.prologue, amax, guess), self.lead), tensor)
             have = Quantized(made.rowwise or have.rowwise, made.columnwise or have.columnwise, *made[2:])
         return have

@@ -44,6 +44,7 @@ class Caster:
     rowwise: bool
     columnwise: bool
     count: bool
+    is_weight: bool = False
 
     def __call__(self, x: Input, examples: int) -> Quantized:
         """The first `examples` dimensions of the rows come from `vmap`, and each example keeps a scale of its own."""
@@ -55,7 +56,7 @@ class Caster:
             return microscaling.both_orientations(x.prologue.value(), spec, wanted_amaxes, self.count)
         if spec.block == PER_ROW:
             of_rows, of_cols = backend.axis_amax(x.prologue)
-            amaxes = agree(of_rows, cols.spec), agree(of_cols, rows.spec)
+            amaxes = agree(of_rows, cols.spec, self.is_weight), agree(of_cols, rows.spec, self.is_weight)
             return self._cast(x, *(formats.scale_for(amax, spec.dtype, spec.pow2) for amax in amaxes))
         if spec.block != PER_TENSOR:
             wanted = {"rowwise": self.rowwise, "columnwise": self.columnwise, "count": self.count}
@@ -63,8 +64,10 @@ class Caster:
         amax, guess = (None if known is None else known.reshape(()) for known in (x.amax, x.guess))
         if examples:
             return self._by_example(x, guess, examples)
-        of_all = functools.partial(agree, spec=self.matrix.spec) if splitting(self.matrix.spec) else None
-        cast = TensorCast(self._scaling, self.rowwise, self.columnwise, self.count, of_all)
+        of_all = functools.partial(agree, spec=self.matrix.spec, is_weight=self.is_weight)
+        cast = TensorCast(
+            self._scaling, self.rowwise, self.columnwise, self.count, of_all if splitting(self.matrix.spec) else None
+        )
         return backend.quantize_tensor(x.prologue, cast, amax, guess)
 
     def _tensor_amax(self, of_blocks: Array, examples: int) -> Array:

@@ -19,10 +19,13 @@ def splitting(spec: Spec) -> Axes:
     return tuple(axis for axis in flat(spec) if lax.axis_size(axis) > 1)
 
 
-def agree(amax: Array, spec: Spec) -> Array:
+def agree(amax: Array, spec: Spec, is_weight: bool = False) -> Array:
     """The maximum over the devices that `spec` divides a tensor among. A NaN survives it."""
-    axes = splitting(spec)
-    return formats.from_bits(lax.pmax(formats.magnitude_bits(amax), axes)) if axes else amax
+    if not (axes := splitting(spec)):
+        return amax
+    # XLA merges reductions of one dtype. Merged with an activation's, a weight's would hold up its gather.
+    bits = formats.magnitude_bits(amax).astype(jnp.uint32 if is_weight else jnp.int32)
+    return formats.from_bits(lax.pmax(bits, axes))
 
 
 def gather(operand: Any, matrix: Matrix) -> Any:
