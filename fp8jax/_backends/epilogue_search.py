@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.plans import Tiles
 
 from . import fused_gemm, tuning
 from .gemm_search import MARGIN, GemmSearch, Say, compiling, fastest, right_ones
 from .mosaic import Mosaic
-from .selfcheck import REFERENCE
 from .timing import seconds_each
 from .variants import Gemm, first_of_each, variant_of
 
@@ -43,31 +43,37 @@ class EpilogueSearch:
         def start(function: Callable[..., Any], *shapes: Any) -> Any:
             return compiling(functools.partial(_with_next, function), jax.eval_shape(make), *shapes, donate_argnums=0)
 
-        def product(backend: Any, tiles: Any) -> Any:
+        def product(tiles: Tiles) -> Any:
             return start(lambda of, a, b: fused_gemm.gemm(backend, a, b, of, tiles=tiles, **options), *plain.shapes)
 
-        self.kernels = {tiles: product(backend, tiles) for tiles in first_of_each(offered)}
+        self.kernels = {tiles: product(tiles) for tiles in first_of_each(offered)}
         if self.kernels:
             y = jax.ShapeDtypeStruct((gemm.m, gemm.n), gemm.out_dtype)
-            self.parts = compiling(make), product(REFERENCE, None), start(functools.partial(_after, backend), y)
+            self.parts = compiling(make), start(functools.partial(_after, backend), y)
 
     def run(self, table: tuning.Table, left_out: Collection[str], say: Say, **timing: Any) -> dict[Any, float]:
         """Enters the fastest kernel into `table` if it beats the two passes. Returns the seconds of each."""
         table.tiles.pop(self.key, None)
         if not self.kernels or self.epilogue in left_out or self.plain.key not in table.tiles:
             return {}
-        make, reference, after = parts = [part.result() for part in self.parts]
+        make, after = parts = [part.result() for part in self.parts]
         if failures := [found for found in parts if isinstance(found, str)]:
             raise RuntimeError(f"The reference for {self.key} {failures[0]}")
         best, operands = self.plain.contender(table.tiles[self.plain.key]), self.plain.operands.result()()
+        product = self.plain.expected.result()(*operands)
 
         def apart(epilogue: FusedEpilogue, *operands: Any) -> Any:
             epilogue, amax = after(epilogue, y := best(*operands))
             return epilogue, None if amax is None else (y, amax)
 
+        def expected(found: Any) -> Any:
+            """An amax is that of the kernel's own result: one step of rounding in each factor would add up to 2%."""
+            if self.epilogue == Accumulate.name:
+                return after(make(), product)[0].stack
+            return product, after(make(), found[0])[1]
+
         found = {tiles: kernel.result() for tiles, kernel in self.kernels.items() if variant_of(tiles) not in left_out}
         contenders: dict[Any, Any] = {name: _repeatable(run, make) for name, run in ({APART: apart} | found).items()}
-        expected = _repeatable(reference, make)(*operands)
         seconds = seconds_each(dict(right_ones(self.key, contenders, operands, expected, say)), **timing)
         if APART in seconds and (winner := fastest(self.key, seconds, MARGIN, say)) != APART:
             table.tiles[self.key] = winner

@@ -121,11 +121,17 @@ def untuned(lowered: jax.stages.Lowered | str) -> Any:
 def right_ones(
     label: str, contenders: Mapping[Name, Any], arguments: Any, expected: Any, say: Say
 ) -> Iterator[tuple[Name, Callable[[], Any]]]:
-    """Those that run and agree with `expected`, as calls. A contender is a function, or why there is none."""
+    """Those that run and agree with `expected`, as calls. A contender is a function, or why there is none.
+
+    `expected` may be a function of what the contender gives.
+    """
+
+    def error_of(function: Callable[..., Any]) -> float:
+        actual = function(*arguments)
+        return relative_error(actual, expected(actual) if callable(expected) else expected)
+
     for name, function in contenders.items():
-        error = function
-        if not isinstance(function, str):
-            error = attempt(lambda function: relative_error(function(*arguments), expected), function)
+        error = function if isinstance(function, str) else attempt(error_of, function)
         if isinstance(error, str):
             say(f"{label}: left out {name}, which {error}")
         elif error <= TOLERANCE:

@@ -84,6 +84,8 @@ def _of_epilogue(backend: Mosaic, name: str) -> Iterator[str]:
         jax.jit(functools.partial(fused_gemm.gemm, each, **options, tiles=tiles))(a, b, epilogue)
         for each in (backend, REFERENCE)
     )
+    if not isinstance(epilogue, Accumulate):  # The amax must be that of the kernel's own result.
+        expected = expected[0], epilogue.after(actual[0], REFERENCE.amax)[1]
     if not (error := relative_error(actual, expected)) <= TOLERANCE:
         yield f"differs from xla by {error:.2g}"
 

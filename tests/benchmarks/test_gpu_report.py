@@ -11,8 +11,9 @@ from flax import nnx
 
 import fp8jax
 from benchmarks import gpu_report
-from benchmarks.gpu import experts, profile, targets
+from benchmarks.gpu import experts, profile, sizes, targets
 from benchmarks.gpu.piece import PIECES
+from benchmarks.gpu.tuning import tune
 from fp8jax._backends import tuning
 from tests.oracle import error, gaussian
 from tests.pallas_kernels.backends import needs_mosaic
@@ -55,6 +56,16 @@ def test_the_small_report_runs_every_kind_of_piece(tmp_path):
     assert written["works"]["candidates"]["passed"] == ["cublaslt"]
     assert "cublaslt" in written["works"]["tuning, small out forward, current"]["seconds"]
     assert list(tuning.read(tmp_path / "tuning-cpu.json").tiles) == ["mosaic tensor fast 128x128x128 bfloat16"]
+
+
+@needs_mosaic
+def test_the_tuning_piece_times_a_fused_epilogue_beside_two_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizes, "tuned_layers", lambda small, model: {"gate_up": (128, 128, 256)})
+    (tmp_path / "left_out.json").write_text('["cublaslt"]')
+    works = dict(tune(True, tmp_path, "8B", "current"))
+    apart, fused = works["epilogue, 8B gate_up forward, swiglu-amax"]["seconds"].values()
+    figures = {figure.name: figure.value for figure in targets.figures(works)}
+    assert figures["Epilogue, 8B gate_up forward, swiglu-amax, over two passes"] == apart / fused
 
 
 def test_the_bf16_peer_of_the_experts_is_the_same_layer():

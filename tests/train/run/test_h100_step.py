@@ -10,6 +10,7 @@ from fp8jax_train.config.load import load_config
 from fp8jax_train.models import family_of
 from fp8jax_train.run.footprint import training_memory
 from pallas_kernels import h100
+from tests.pallas_kernels.test_in_place import is_torn
 
 pytestmark = [pytest.mark.h100_compile, pytest.mark.skipif(not h100.available(), reason=h100.INSTALL)]
 
@@ -27,6 +28,7 @@ def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
 
     hidden = [name for name, overlaps in overlap.gemms(compiled.as_text()) if overlaps]
     assert hidden.count("dgrad") == hidden.count("wgrad") == 2 * 4
+    assert "forward" in hidden
 
     model = config.model
     gathers = [i for i in found if re.fullmatch("all-gather(-done)?", i.opcode)]
@@ -40,7 +42,8 @@ def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
 
 def test_a_scanned_and_rematerialized_step_on_one_device_still_has_three_gemms_a_layer():
     keys = ["model.scan=true", "model.remat=gemms", "precision.recipe=delayed", "guard.enabled=false"]
-    found = traffic.instructions(compile_step(load_config("llama3-1b", keys), 1).as_text())
+    found = traffic.instructions(text := compile_step(load_config("llama3-1b", keys), 1).as_text())
+    assert set(is_torn(text)) == {False}
     gemms = [kernel.label for kernel in layer_kernels(found) if re.search("gemm|cublas", kernel.label)]
     assert [label[:8] for label in gemms] == ["fp8_gemm"] * (4 * 3)
 
