@@ -14,6 +14,7 @@ from pallas_kernels.plans import BLOCK_1X128, TILE, TMA_ROWS, CastPlan, CastResu
 from pallas_kernels.prologues import Prologue
 
 from .._quant import formats
+from .._quant.launches import sum_rows
 from .._quant.qarray import QArray, Quantized
 from . import gpus, mosaic_grouped
 from .kernels import KernelBackend, copies_of, padded, quantized
@@ -98,7 +99,7 @@ class Mosaic(KernelBackend):
             else:
                 known = amax.reshape(1)
             results, summary = per_tensor.quantize(tiled, known, guess, **options)
-            counts = _of_tiles(results, tiled).statistics[1:].sum(1) if cast.count else None
+            counts = sum_rows(_of_tiles(results, tiled).statistics[1:]) if cast.count else None
         scales = dict.fromkeys(plan.orientations, summary.scale.reshape(1, 1))
         return Quantized(*copies_of(results, prologue.shape, scales, plan), summary.amax.reshape(()), counts)
 

@@ -201,16 +201,15 @@ def _checked(op: AttentionPass, q: Array, k: QArray, masks: Masks) -> AttentionP
 def _tally(q: QArray, narrow: Sequence[QArray], exact: Sequence[Array], state: Array) -> Array:
     """Queries are judged by their scales alone, since each has its own. No gradient is quantized."""
 
-    def row(copies: Sequence[QArray], flushed: Any) -> Array:
+    def row(copies: Sequence[QArray], flushed: Any) -> tuple[Array, Array, int]:
         amax = formats.amax(jnp.stack([formats.amax(x.scale) for x in copies])) * formats.largest(q.data.dtype)
         nonfinite = sum(jnp.isnan(x.scale).mean(dtype=jnp.float32) * float(x.data.size) for x in copies)
         counts = jnp.stack([0.0, flushed, nonfinite])
-        return tally.row(amax, counts, sum(x.data.size for x in copies), state.shape[-1])
+        return amax, counts, sum(x.data.size for x in copies)
 
     pairs = zip(narrow, exact, strict=True)
     flushed = sum(((x != 0) & (copy.data.astype(jnp.float32) == 0)).sum(dtype=jnp.float32) for copy, x in pairs)
-    rows = row([q], 0.0), row(narrow, flushed)
-    return varying_alike(jnp.stack([*rows, jnp.zeros_like(rows[0])]), state)
+    return varying_alike(tally.of_one_use([row([q], 0.0), row(narrow, flushed), None], state.shape[-1]), state)
 
 
 _AUTO_AXES = "XLA cannot divide its kernel over Auto axes; call it inside shard_map"

@@ -190,8 +190,7 @@ class Linear:
         return saved(jnp.concatenate([formats.amax(x.amax)[None] if x.amax.ndim else x.amax[None], counts]))
 
     def _tally(self, statistics: tuple[Array | None, ...], state: Array) -> Array:
-        rows, (batch, m, k, n) = [], self.sizes
-        for found, elements in zip(statistics, (batch * m * k, batch * k * n, batch * m * n), strict=True):
-            found, elements = (jnp.zeros(4, jnp.float32), 0) if found is None else (found, elements)
-            rows.append(tally.row(found[0], found[1:], elements, state.shape[-1]))
-        return varying_alike(jnp.stack(rows), state)
+        batch, m, k, n = self.sizes
+        pairs = zip(statistics, (batch * m * k, batch * k * n, batch * m * n), strict=True)
+        tensors = [None if found is None else (found[0], found[1:], elements) for found, elements in pairs]
+        return varying_alike(tally.of_one_use(tensors, state.shape[-1]), state)

@@ -18,6 +18,7 @@ from .._backends.per_tensor import TensorCast
 from .._sharding.collectives import agree, splitting
 from .._sharding.layout import Matrix
 from . import formats, microscaling
+from .launches import shared_positions
 from .qarray import Quantized
 from .recipes import Delay, QuantSpec
 
@@ -32,7 +33,8 @@ class Input(NamedTuple):
 
 def guesses_from(history: Array, delay: Delay) -> list[Array]:
     """One for each row. A reduction with several results is one launch, where slices of one result would be several."""
-    rows = list(history if delay.algo == "max" else history[:, :1])
+    length = history.shape[1]
+    rows = list(jnp.where(shared_positions(length)[None] < (0 if delay.algo == "max" else 1 - length), history, 0))
     return lax.reduce(rows, [np.float32(0)] * len(rows), lambda a, b: list(map(lax.max, a, b)), (0,))
 
 

@@ -10,10 +10,13 @@ Autodiff adds cotangents, and tallies are right to add: sums and means keep the 
 Checkpoints store this array, so its layout is part of their format.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array
 
 from . import formats
+from .launches import shared_positions
 
 UNIT = 2.0**-64  # so small that a tally left in a gradient tree does not change its norm
 _BINS = 256
@@ -44,12 +47,22 @@ def amax_history(array: Array) -> Array:
     return _power_of_two(array[..., : history_len(array)])
 
 
-def row(amax: Array, counts: Array, elements: int, width: int) -> Array:
-    """The tally of one use of one tensor."""
-    upper_edge = jnp.minimum((formats.bits(amax) >> formats.MANTISSA_BITS) + 1, _TOP_EXPONENT)
-    bins = (jnp.arange(_BINS) == upper_edge) & jnp.isfinite(amax) & (amax > 0)
-    parts = [jnp.zeros(width - _BINS - _COUNTERS), bins, counts, jnp.array([float(elements)])]
-    return jnp.concatenate(parts, dtype=jnp.float32) * UNIT
+def of_one_use(tensors: Sequence[tuple[Array, Array, int] | None], width: int) -> Array:
+    """From the amax, the three counts and the elements of each tensor that was measured.
+
+    It selects, where stacking would be plainer, since XLA joins no concatenation with another layer's.
+    """
+    rows, columns = jnp.arange(len(tensors))[:, None], shared_positions(width)[None]
+    tally = jnp.zeros((len(tensors), width), jnp.float32)
+    for index, found in enumerate(tensors):
+        if found is not None:
+            amax, counts, elements = found
+            upper_edge = jnp.minimum((formats.bits(amax) >> formats.MANTISSA_BITS) + 1, _TOP_EXPONENT)
+            row = ((columns == upper_edge - _BINS - _COUNTERS) & jnp.isfinite(amax) & (amax > 0)).astype(jnp.float32)
+            for column, count in enumerate((*counts, float(elements)), -_COUNTERS):
+                row = jnp.where(columns == column, count, row)
+            tally = jnp.where(rows == index, row, tally)
+    return tally * UNIT
 
 
 def observed_amax(tally: Array) -> Array:

@@ -69,7 +69,8 @@ def rotate(
     """
 
     def rotated(x: jax.Array, gain: jax.Array | None) -> jax.Array:
-        frequencies = jnp.asarray(_choose(sliding, functools.partial(rope_frequencies, config)))
+        # Behind a barrier they are one array that both waves read, so that XLA computes those in one launch.
+        frequencies = jax.lax.optimization_barrier(_choose(sliding, functools.partial(rope_frequencies, config)))
         angles = jnp.outer(positions.astype(jnp.float32), frequencies)[None, :, None, :]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         if config.rope_scaling.kind == "yarn":

@@ -53,6 +53,25 @@ def test_the_scale_updates_of_a_whole_model_take_a_few_launches():
     assert len(list(traffic.kernels(text))) <= 6
 
 
+@on_an_h100
+def test_layers_share_the_launches_that_read_their_history_and_write_their_tallies():
+    def launches_of_xla(layers):
+        def passes(x, weights, states):
+            def forward(x, weights, states):
+                for w, state in zip(weights, states, strict=True):
+                    x = fp8jax.matmul(x, w, recipe="delayed", state=state, backend="mosaic")
+                return x
+
+            y, pull = jax.vjp(forward, x, weights, states)
+            return pull(y)
+
+        x, state = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16), fp8jax.init_state("delayed")
+        text = h100.lower(passes, x, [x] * layers, [state] * layers).compile().as_text()
+        return [kernel.name for kernel in traffic.kernels(text) if not kernel.name.startswith("fp8_")]
+
+    assert len(launches_of_xla(2)) == len(launches_of_xla(1)) == 2
+
+
 def test_freezing_again_gives_a_copied_kernel_its_layout_back():
     def copied(tree):
         return jax.tree.map(jnp.copy, jax.device_put(tree, jax.devices()[0]))
