@@ -1,6 +1,6 @@
 """Memory and traffic of the train step, read from the compiler for H100s. It needs no GPU.
 
-    python -m benchmarks.memory [residuals] [peak] [scale] [long_context] [lora] [experts] [compile_time]
+    python -m benchmarks.memory [residuals] [peak] [scale] [long_context] [microbatches] [lora] [experts] [compile_time]
 
 Use JAX 0.11.2 with cuDNN installed: later versions compile cuDNN attention only beside a GPU.
 """
@@ -102,9 +102,16 @@ def scale() -> dict[str, Any]:
     return {f"{name} on {devices}": compiled_figures(name, devices) for name, devices in runs}
 
 
-def long_context() -> dict[str, Any]:
-    keys = ("data.seq_len=65536", "data.batch_size=1", "mesh.context=8")
+def of_8b(*keys: str) -> dict[str, Any]:
     return {"llama3-8b on 8, " + " ".join(keys): compiled_figures("llama3-8b", 8, *keys)}
+
+
+def long_context() -> dict[str, Any]:
+    return of_8b("data.seq_len=65536", "data.batch_size=1", "mesh.context=8")
+
+
+def microbatches() -> dict[str, Any]:
+    return of_8b("data.batch_size=16", "optim.microbatches=2")
 
 
 def lora() -> dict[str, Any]:
@@ -146,7 +153,8 @@ def compile_time() -> dict[str, Any]:
     return {f"cpu_seconds_{layers}_layers": seconds(layers) for layers in (8, 80)}
 
 
-PARTS = {part.__name__: part for part in (residuals, peak, scale, long_context, lora, experts, compile_time)}
+_PARTS = residuals, peak, scale, long_context, microbatches, lora, experts, compile_time
+PARTS = {part.__name__: part for part in _PARTS}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
