@@ -106,6 +106,9 @@ def _adding(eqn: JaxprEqn, operands: list[Any], totals: Totals) -> list[Any] | N
     if name == "remat2":
         body = jax.make_jaxpr(functools.partial(_evaluate, params["jaxpr"]))(operands, totals)
         more, barriers = jax.tree.leaves(totals), params["prevent_cse"]
+        if body.consts:  # Those of an inlined jit. The equation can hold none, so they become operands.
+            more += map(jnp.asarray, body.consts)
+            body = _with_constants_last(body, [*operands, *more])
         barriers = barriers if isinstance(barriers, tuple) else (barriers,) * len(operands)
         return bind(eqn, [*operands, *more], jaxpr=body.jaxpr, prevent_cse=barriers + (False,) * len(more))
     if eqn.primitive is gemm_p and type(op := params["op"]) is Gemm and not params["lead"]:
@@ -113,6 +116,11 @@ def _adding(eqn: JaxprEqn, operands: list[Any], totals: Totals) -> list[Any] | N
         if total and total.stack.dtype == op.dtype and fused_gemm.fuses(op, a, b, Accumulate.name):
             return [fused_gemm.added_to(op, a, b, *total)]
     return None
+
+
+def _with_constants_last(closed: Any, inputs: list[Any]) -> Any:
+    count = len(closed.consts)
+    return jax.make_jaxpr(lambda xs: jax.core.eval_jaxpr(closed.jaxpr, xs[-count:], *xs[:-count]))(inputs)
 
 
 def _scan(eqn: JaxprEqn, operands: list[Any], totals: Totals) -> list[Any]:

@@ -48,6 +48,15 @@ def test_it_equals_adding_afterwards(names):
     np.testing.assert_allclose(actual, total + jax.jit(gradient)(w, x), rtol=1e-5, atol=1e-6)
 
 
+def test_a_constant_in_a_jitted_function_under_remat():
+    weighted = jax.custom_vjp(lambda w: w)
+    weighted.defvjp(lambda w: (w, None), jax.jit(lambda _, dw: (dw * np.float32([[1, 2, 3, 4]]),)))
+    gradient = jax.grad(lambda w, x: scanned(jax.checkpoint(lambda x, w: layer(x, weighted(w))))(x, w).sum())
+    x, w, total = gaussian(0, 3, 4), gaussian(1, 2, 4, 4), gaussian(2, 2, 4, 4)
+    actual = jax.jit(fp8jax.accumulate(gradient))(total, w, x)
+    np.testing.assert_allclose(actual, total + gradient(w, x), rtol=1e-5, atol=1e-6)
+
+
 def test_results_that_are_inputs_constants_repeated_or_used_again():
     def results(x):
         last, stacked = jax.lax.scan(lambda carry, row: (carry + row, (row, 2 * row, 2.0)), x[0], x)
