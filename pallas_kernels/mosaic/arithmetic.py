@@ -73,6 +73,11 @@ class Arithmetic(Products):
             return divided(x, divisor)
         return _ptx(QUOTIENT, x, *map(jnp.float32, (divisor, 1 / divisor, math.inf)))
 
+    def row_amax(self, x: Array) -> Array:
+        """Mosaic's maximum keeps a NaN. That of JAX 0.11 on a CPU drops it."""
+        amax = jnp.abs(x).max(1).astype(jnp.float32)
+        return jnp.where(jnp.isnan(x).any(1), jnp.nan, amax) if self.interpret else amax
+
     def add_atomically(self, vector: Any, index: int, value: Array) -> None:
         """Once for the warpgroup, into int32 global memory."""
         if self.interpret:

@@ -166,7 +166,7 @@ def _cast_queries(buffers: _Buffers, arithmetic: Arithmetic) -> Array:
     pieces = [_product(buffers.head.at[:, span], buffers.rotation, arithmetic) for span in spans]
     if len(pieces) == 2:
         pieces = [pieces[0] + pieces[1], pieces[0] - pieces[1]]
-    amax = functools.reduce(jnp.maximum, [jnp.abs(piece).max(1) for piece in pieces])
+    amax = functools.reduce(jnp.maximum, [arithmetic.row_amax(piece) for piece in pieces])
     scale, reciprocal = pow2_scale(amax, buffers.q.dtype)
     for span, piece in zip(spans, pieces, strict=True):
         buffers.q[:, span] = arithmetic.saturating_cast(piece * along_rows(reciprocal, piece.shape), buffers.q.dtype)

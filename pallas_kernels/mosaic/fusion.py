@@ -68,7 +68,7 @@ class _SwiGLU(Fusion):
     def measure(self, amax: Array, pieces: list[Array], pipeline: Pipeline, tile: Tile) -> Array:
         for pair in zip(pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :], strict=True):
             gate, up = (piece.astype(jnp.float32) for piece in pair)
-            amax = _larger(amax, swiglu(self.arithmetic, self.epilogue.gelu, gate, up))
+            amax = jnp.maximum(amax, self.arithmetic.row_amax(swiglu(self.arithmetic, self.epilogue.gelu, gate, up)))
         return amax
 
 
@@ -104,7 +104,7 @@ class _SwiGLUGrad(Fusion):
             pipeline.release(stage)
             gate, up, grad = (x.astype(jnp.float32) for x in (*pair, piece))
             for half in swiglu_gradients(self.arithmetic, self.epilogue.gelu, gate, up, grad):
-                amax = _larger(amax, half)
+                amax = jnp.maximum(amax, self.arithmetic.row_amax(half))
         return amax
 
 
@@ -124,8 +124,3 @@ class _Accumulate(Fusion):
 def fusion_of(epilogue: FusedEpilogue | None, plan: GemmPlan, n: int, arithmetic: Arithmetic) -> Fusion:
     kinds: dict[type, type[Fusion]] = {SwiGLUAmax: _SwiGLU, SwiGLUGradAmax: _SwiGLUGrad, Accumulate: _Accumulate}
     return kinds.get(type(epilogue), Fusion)(epilogue, plan, n, arithmetic)
-
-
-def _larger(amax: Array, values: Array) -> Array:
-    """Mosaic's maximum keeps a NaN."""
-    return jnp.maximum(amax, jnp.abs(values).max(1))

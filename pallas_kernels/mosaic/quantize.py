@@ -172,7 +172,8 @@ class Cta:
         for buffer, place, scale in zip(parts, places, scales, strict=True):
             tile_amax = None
             if self.plan.block == BLOCK_128X128:
-                tile_amax = _each_row(jnp.maximum(*(_row_amax(_load(buffer, 0, jnp.int32(h))) for h in (0, 1))).max())
+                halves = (self.arithmetic.row_amax(_load(buffer, 0, jnp.int32(h))) for h in (0, 1))
+                tile_amax = _each_row(jnp.maximum(*halves).max())
             for side in sides:
                 half = functools.partial(self.half, buffer, side, place[side], scale.get(side), tile_amax)
                 statistics = lax.fori_loop(0, TILE // ROWS, half, statistics)
@@ -197,7 +198,7 @@ class Cta:
         plan, amaxes, counts = self.plan, statistics[:1], statistics[1:]
         rows = pl.ds(place[0] * TILE + half * ROWS, ROWS)
         x = _load(buffer, side, half)
-        row_amax = _row_amax(x) if tile_amax is None else tile_amax
+        row_amax = self.arithmetic.row_amax(x) if tile_amax is None else tile_amax
         measured = side == plan.orientations[0]
         if measured:
             amaxes = [jnp.maximum(amax, row_amax) for amax in amaxes]
@@ -227,11 +228,6 @@ def _load(buffer: Ref, side: int, half: Array) -> Array:
         return plgpu.load(transposed, layout=MATRIX)
     # ldmatrix cannot transpose 32 bits, so neighbouring threads swap elements instead.
     return plgpu.layout_cast(plgpu.load(transposed, layout=plgpu.Layout.WGMMA_TRANSPOSED), MATRIX)
-
-
-def _row_amax(x: Array) -> Array:
-    """Mosaic's maximum keeps a NaN."""
-    return jnp.abs(x).max(1).astype(jnp.float32)
 
 
 def _each_row(value: Array | float) -> Array:
