@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
-from pallas_kernels.prologues import Prologue
+from pallas_kernels.prologues import Prologue, round_to
 from pallas_kernels.scaling import saturated_and_flushed, smaller_first
 
 from .._quant import formats
@@ -110,7 +110,9 @@ class Xla:
                 lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
         precision = lax.Precision.HIGHEST if promote else lax.Precision.DEFAULT
         product = lax.dot_general(lhs, rhs, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32)
-        return _scaled(product, a_scale, b_scale).astype(out_dtype)
+        result = _scaled(product, a_scale, b_scale)
+        # A kernel always rounds its result. On a GPU, `round_to` would keep XLA from fusing the cast into the GEMM.
+        return result.astype(out_dtype) if self.tensor_cores else round_to(result, out_dtype)
 
     def tile_amax(self, prologue: Prologue) -> tuple[Array, Array]:
         """The largest magnitude of each row [m, 1], and of each column in each tile of rows [n, tiles]."""

@@ -69,7 +69,7 @@ class NormMatmul(Op):
             d_gain = jnp.sum(grad * unit, range(dx.ndim - 1))
             grad *= norm.gain
             mean = jnp.sum(grad * unit / dx.shape[-1], -1, keepdims=True)  # Dividing the sum would be another launch.
-            dx = (norm.inv_rms * (grad - unit * mean)).astype(norm.dtype)
+            dx = round_to(norm.inv_rms * (grad - unit * mean), norm.dtype)
         return dx, dw, tally, d_gain
 
 

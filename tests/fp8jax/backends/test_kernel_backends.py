@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import fp8jax
 from fp8jax._backends import selfcheck
@@ -117,3 +118,16 @@ def test_groups_have_a_check_of_their_own(recipe):
     grouped = dataclasses.replace(call(recipe), groups=8)
     assert "the GEMM grouped along K" in selfcheck.differs_from_xla(SwappedGroups(False), grouped)
     assert "no grouped GEMM" in Triton(True, "cpu").why_not(grouped)
+
+
+@needs_mosaic
+@pytest.mark.filterwarnings("ignore:On a CPU the mosaic backend")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU's sums are not exact.")
+def test_xla_skips_no_rounding_that_the_kernels_do():
+    x, dy = jax.random.normal(jax.random.key(0), (2, 8, 16, 32), jnp.bfloat16)
+
+    def gradient(backend):
+        layer = fp8jax.nnx.SwiGLU(32, 64, norm=True, dtype=jnp.bfloat16, backend=backend, rngs=nnx.Rngs(0))
+        return jax.jit(lambda x, dy: jax.vjp(layer, x)[1](dy)[0])(x, dy)
+
+    assert (gradient("mosaic") != gradient("xla")).mean() < 0.01
