@@ -41,7 +41,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -m "not hub" -n $(WORKERS) --maxprocesses 8 --dist loadfile $(ARGS)
 
 check: $(READY)
-	$(MAKE) --no-print-directory test ARGS="--cases 2 $(CHECKS) $(ARGS)"
+	$(MAKE) --no-print-directory test ARGS="-m 'not (hub or exhaustive)' $(CHECKS) $(ARGS)"
 
 lint: $(READY)
 	$(BIN)/ruff check .
