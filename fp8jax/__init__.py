@@ -31,7 +31,7 @@ from ._transforms.autocast import autocast
 from ._transforms.explain import explain
 from ._transforms.remat import remat_policy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "E4M3",
     "E5M2",

@@ -284,15 +284,15 @@ def _key_words(key: Any) -> tuple[int, ...]:
 
 
 _KINDS = CurrentScaling, DelayedScaling, RowwiseScaling, BlockScaling, MXFP8, MXFP6, MXFP4, NVFP4
-_BY_NAME = {kind._name: kind for kind in _KINDS}
+RECIPES: dict[str, type[Recipe]] = {kind._name: kind for kind in _KINDS}
 
 
 def get_recipe(name: str, **options: Any) -> Recipe:
     """By its name in any letter case: current, delayed, rowwise, block, mxfp8, mxfp6, mxfp4, nvfp4 or bf16."""
     key = name.strip().lower()
-    if key not in (*_BY_NAME, "bf16"):
-        raise ValueError(f"Unknown recipe {name!r}. Use one of {', '.join(_BY_NAME)} or bf16.")
-    kind = _BY_NAME.get(key, CurrentScaling)
+    if key not in (*RECIPES, "bf16"):
+        raise ValueError(f"Unknown recipe {name!r}. Use one of {', '.join(RECIPES)} or bf16.")
+    kind = RECIPES.get(key, CurrentScaling)
     known = [field.name for field in dataclasses.fields(kind)]
     if unknown := sorted(set(options) - set(known)):
         raise ValueError(f"The recipe {key} has no option {', '.join(unknown)}. It has {', '.join(known)}.")
