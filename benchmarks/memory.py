@@ -22,8 +22,8 @@ from benchmarks.block_bytes import one_block
 from benchmarks.record import record
 from fp8jax_train.commands.plan import compile_step, peak_bytes
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models import family_of
-from fp8jax_train.models.attention import causal_attention
+from fp8jax_train.models.families import family_of
+from fp8jax_train.models.layers.attention import causal_attention
 from fp8jax_train.parallel.mesh import mesh_shape
 from fp8jax_train.run.footprint import training_memory
 from pallas_kernels import h100

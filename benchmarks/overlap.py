@@ -15,7 +15,7 @@ from benchmarks.record import record
 from benchmarks.traffic import Instruction
 from fp8jax_train.commands.plan import compile_step, peak_bytes
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models import family_of
+from fp8jax_train.models.families import family_of
 from pallas_kernels import h100
 
 DEVICES = 8

@@ -13,7 +13,7 @@ import typer
 from ..config import Config, choice
 from ..config.load import load_config
 from ..errors import UserError
-from ..models import family_of
+from ..models.families import family_of
 from ..run.footprint import Footprint, device_gemms, largest_batch, serving_memory, training_memory
 from .options import ConfigName, Overrides
 

@@ -7,7 +7,7 @@ from ..console import say, warn
 from ..errors import UserError
 from ..files import typed_path
 from ..hf.source import HuggingFaceSource
-from ..models import family_of
+from ..models.families import family_of
 from ..run.folder import RunFolder
 from ..run.sources import open_source
 from . import RECIPES, Config, architecture, check, choice, flatten

@@ -17,10 +17,10 @@ import fp8jax
 from ..config import Config, ModelConfig
 from ..data.batch import Batch
 from ..parallel.mesh import BATCH, VOCABULARY
-from . import family_of
-from .attention import Fp8Attention, causal_attention, is_fused_attention
-from .block import DTYPES, INIT_STD, Balance, Block, normal, rms_norm
-from .vocabulary import Head, cross_entropy, embed
+from .families import family_of
+from .layers.attention import Fp8Attention, causal_attention, is_fused_attention
+from .layers.block import DTYPES, INIT_STD, Balance, Block, normal, rms_norm
+from .layers.vocabulary import Head, cross_entropy, embed
 
 HEAD, ATTENTION = "head", "attention"
 

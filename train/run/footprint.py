@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..config import Config, ModelConfig
 from ..errors import UserError
-from ..models import family_of
+from ..models.families import family_of
 
 _BYTES = {"fp32": 4, "bf16": 2}
 _MOMENT_BYTES = {"fp32": 8, "bf16": 4, "fp8": 2 + 6 / 128}

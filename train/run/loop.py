@@ -17,9 +17,9 @@ from ..data.batch import Batch
 from ..data.dataset import Dataset
 from ..errors import RunStopped, UserError
 from ..hf.source import HuggingFaceSource
-from ..models import family_of
-from ..models.block import Balance
 from ..models.decoder import ATTENTION, HEAD, Decoder, kept_in_bf16, layer_names
+from ..models.families import family_of
+from ..models.layers.block import Balance
 from ..models.weights import load_model
 from ..parallel import hosts
 from ..parallel.mesh import describe, make_mesh, mesh_shape

@@ -13,8 +13,8 @@ from jax import lax
 import fp8jax
 
 from ..config import Config, ModelConfig
-from ..models import family_of
-from ..models.block import DTYPES
+from ..models.families import family_of
+from ..models.layers.block import DTYPES
 from ..models.weights import is_matrix, weight_name
 
 _ADAM_RMS = 0.2  # The size of a typical update of Adam's (arXiv 2502.16982).

@@ -11,8 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ..config import Config
 from ..console import console, say
-from ..models import family_of
 from ..models.decoder import layer_names
+from ..models.families import family_of
 from .guard import FIGURES, TENSORS, StepResult
 
 

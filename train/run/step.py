@@ -15,8 +15,8 @@ import fp8jax
 
 from ..config import Config
 from ..data.batch import Batch
-from ..models.block import Balance
 from ..models.decoder import Decoder, fp8_parts, kept_in_bf16, with_bf16, with_prepared_weights
+from ..models.layers.block import Balance
 from ..models.lora import trained, with_adapters
 from ..models.weights import abstract_model
 from ..parallel.mesh import TOKENS, abstract_on, make_mesh

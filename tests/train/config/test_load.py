@@ -13,7 +13,7 @@ from fp8jax_train.config import Config, flatten
 from fp8jax_train.config.load import load_config, shipped_configs
 from fp8jax_train.config.parse import config_from_dict
 from fp8jax_train.errors import UserError
-from fp8jax_train.models import family_of
+from fp8jax_train.models.families import family_of
 
 CLEAN = "steps: 100\nprecision:\n  recipe: delayed\noptim:\n  learning_rate: 0.0003\n  moments: fp8\n"
 

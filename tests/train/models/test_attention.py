@@ -5,8 +5,9 @@ import pytest
 
 from fp8jax_train.data.batch import Batch
 from fp8jax_train.errors import UserError
-from fp8jax_train.models import attention, family_of
 from fp8jax_train.models.decoder import Decoder
+from fp8jax_train.models.families import family_of
+from fp8jax_train.models.layers import attention
 from fp8jax_train.models.weights import load_model, weight_reader
 from fp8jax_train.parallel.mesh import TOKENS, make_mesh
 from tests.train import small

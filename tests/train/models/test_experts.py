@@ -5,7 +5,7 @@ import pytest
 import fp8jax
 from fp8jax_train.config.load import load_config
 from fp8jax_train.errors import UserError
-from fp8jax_train.models import family_of
+from fp8jax_train.models.families import family_of
 from fp8jax_train.models.weights import weight_reader
 from fp8jax_train.parallel.mesh import TOKENS, make_mesh
 from fp8jax_train.run.loop import train

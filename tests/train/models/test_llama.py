@@ -7,9 +7,9 @@ import optax
 import pytest
 
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models.attention import rope_frequencies
 from fp8jax_train.models.decoder import kept_in_bf16, with_bf16
-from fp8jax_train.models.vocabulary import cross_entropy
+from fp8jax_train.models.layers.attention import rope_frequencies
+from fp8jax_train.models.layers.vocabulary import cross_entropy
 from fp8jax_train.models.weights import load_model, weight_reader
 from fp8jax_train.parallel.mesh import RESIDUAL, VOCABULARY, make_mesh, one_device_mesh
 from fp8jax_train.run.step import abstract_state

@@ -9,7 +9,7 @@ import pytest
 import fp8jax
 from fp8jax_train.config import PrecisionConfig
 from fp8jax_train.models.decoder import HEAD, with_bf16
-from fp8jax_train.models.vocabulary import Head, cross_entropy
+from fp8jax_train.models.layers.vocabulary import Head, cross_entropy
 from fp8jax_train.models.weights import abstract_model
 from fp8jax_train.parallel.mesh import RESIDUAL, VOCABULARY, make_mesh, one_device_mesh
 from tests.train import small

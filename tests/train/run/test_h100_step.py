@@ -7,7 +7,7 @@ import pytest
 from benchmarks import overlap, traffic
 from fp8jax_train.commands.plan import compile_step, peak_bytes
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models import family_of
+from fp8jax_train.models.families import family_of
 from fp8jax_train.run.footprint import training_memory
 from pallas_kernels import h100
 from tests.pallas_kernels.test_in_place import is_torn

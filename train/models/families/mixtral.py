@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from ..config import ModelConfig
+from ...config import ModelConfig
 from .experts import Experts
+from .hf_config import HfConfig
 from .llama import MISTRAL_DEFAULTS, Llama, ModelType
-from .stated import Stated
 
 _DEFAULTS = MISTRAL_DEFAULTS | {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
 
@@ -23,9 +23,9 @@ class Mixtral(Experts):
         return model.experts > 0
 
     @staticmethod
-    def read(model_type: str, stated: Stated, model: ModelConfig) -> None:
-        Experts.read_experts(stated, model)
-        model.window = stated.optional("sliding_window")
+    def read(model_type: str, hf: HfConfig, model: ModelConfig) -> None:
+        Experts.read_experts(hf, model)
+        model.window = hf.optional("sliding_window")
 
     def describe(self, qwen_tokenizer: bool) -> dict[str, Any]:
         model = self.model

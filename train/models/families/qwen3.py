@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from ..config import ModelConfig
+from ...config import ModelConfig
 from .experts import Experts
+from .hf_config import HfConfig
 from .llama import QK_NORMS, Llama, ModelType, describe_qwen_window, read_qwen_window
-from .stated import Stated
 
 _DEFAULTS = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128}
 _MOE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 4, "head_dim": None, "intermediate_size": 6144}
@@ -20,10 +20,10 @@ class Qwen3(Llama):
         return model.qk_norm
 
     @staticmethod
-    def read(model_type: str, stated: Stated, model: ModelConfig) -> None:
-        stated.only("hidden_act", "silu", "swish")
-        model.qk_norm, model.qkv_bias = True, stated.flag("attention_bias")
-        read_qwen_window(stated, model)
+    def read(model_type: str, hf: HfConfig, model: ModelConfig) -> None:
+        hf.only("hidden_act", "silu", "swish")
+        model.qk_norm, model.qkv_bias = True, hf.flag("attention_bias")
+        read_qwen_window(hf, model)
 
     def describe(self, qwen_tokenizer: bool) -> dict[str, Any]:
         own = {"model_type": "qwen3", "hidden_act": "silu", "attention_bias": self.model.qkv_bias}
@@ -44,14 +44,14 @@ class Qwen3Moe(Experts):
         return model.qk_norm and model.experts > 0
 
     @staticmethod
-    def read(model_type: str, stated: Stated, model: ModelConfig) -> None:
-        Experts.read_experts(stated, model)
-        stated.only("decoder_sparse_step", 1)
-        stated.only("mlp_only_layers", [])
-        stated.ignore("max_window_layers", "sliding_window")
-        model.qk_norm, model.qkv_bias = True, stated.flag("attention_bias")
-        model.mlp_width, model.renormalize = stated.number("moe_intermediate_size"), stated.flag("norm_topk_prob")
-        model.window = stated.optional("sliding_window") if stated.flag("use_sliding_window") else None
+    def read(model_type: str, hf: HfConfig, model: ModelConfig) -> None:
+        Experts.read_experts(hf, model)
+        hf.only("decoder_sparse_step", 1)
+        hf.only("mlp_only_layers", [])
+        hf.ignore("max_window_layers", "sliding_window")
+        model.qk_norm, model.qkv_bias = True, hf.flag("attention_bias")
+        model.mlp_width, model.renormalize = hf.number("moe_intermediate_size"), hf.flag("norm_topk_prob")
+        model.window = hf.optional("sliding_window") if hf.flag("use_sliding_window") else None
 
     def describe(self, qwen_tokenizer: bool) -> dict[str, Any]:
         model = self.model

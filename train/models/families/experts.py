@@ -13,11 +13,11 @@ from jax.sharding import PartitionSpec as P
 
 import fp8jax
 
-from ..config import Config, ModelConfig
-from ..parallel.mesh import HEADS, RESIDUAL
-from .block import INIT_STD, Attend, Balance, normal
+from ...config import Config, ModelConfig
+from ...parallel.mesh import HEADS, RESIDUAL
+from ..layers.block import INIT_STD, Attend, Balance, normal
+from .hf_config import HfConfig
 from .llama import Llama, LlamaBlock
-from .stated import Stated
 
 
 class ExpertsBlock(LlamaBlock):
@@ -73,11 +73,11 @@ class Experts(Llama):
         return self.mlp_rows(parallel) * (3 * self.model.mlp_width / tensor + self.model.width) + self.model.width
 
     @staticmethod
-    def read_experts(stated: Stated, model: ModelConfig) -> None:
-        stated.only("hidden_act", "silu", "swish")
-        stated.ignore("router_aux_loss_coef", "output_router_logits")  # optim.balance_loss is a run's own choice.
-        model.experts = stated.number("num_local_experts", default=stated.get("num_experts"))
-        model.top_k = stated.number("num_experts_per_tok")
+    def read_experts(hf: HfConfig, model: ModelConfig) -> None:
+        hf.only("hidden_act", "silu", "swish")
+        hf.ignore("router_aux_loss_coef", "output_router_logits")  # optim.balance_loss is a run's own choice.
+        model.experts = hf.number("num_local_experts", default=hf.get("num_experts"))
+        model.top_k = hf.number("num_experts_per_tok")
 
     def modules(self, index: int, projection: str) -> list[str]:
         names, experts = super().modules(index, projection), range(self.model.experts)

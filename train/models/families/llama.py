@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 import fp8jax
 
-from ..config import Config, ModelConfig
-from ..parallel.mesh import FSDP, HEADS, RESIDUAL
-from .block import DTYPES, INIT_STD, Attend, Block, Gains, Norm, normal
-from .stated import Stated
+from ...config import Config, ModelConfig
+from ...parallel.mesh import FSDP, HEADS, RESIDUAL
+from ..layers.block import DTYPES, INIT_STD, Attend, Block, Gains, Norm, normal
+from .hf_config import HfConfig
 
 QK_NORMS = {"q_norm/scale": "self_attn.q_norm.weight", "k_norm/scale": "self_attn.k_norm.weight"}
 _LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -84,12 +84,12 @@ class LlamaBlock(Block):
         return x + self.mlp(x, out_sharding=RESIDUAL)
 
 
-def read_window(stated: Stated, model: ModelConfig, slides: Callable[[int], bool]) -> None:
+def read_window(hf: HfConfig, model: ModelConfig, slides: Callable[[int], bool]) -> None:
     """`slides` decides for each layer, unless layer_types does."""
-    kinds = stated.get("layer_types") or [_LAYER_TYPES[slides(index)] for index in range(model.layers)]
+    kinds = hf.get("layer_types") or [_LAYER_TYPES[slides(index)] for index in range(model.layers)]
     if not isinstance(kinds, list) or len(kinds) != model.layers or any(kind not in _LAYER_TYPES for kind in kinds):
-        raise stated.refusal("layer_types", f"{' or '.join(_LAYER_TYPES)} for each of the {model.layers} layers")
-    window, full = stated.optional("sliding_window"), [i for i, kind in enumerate(kinds) if kind == _LAYER_TYPES[0]]
+        raise hf.refusal("layer_types", f"{' or '.join(_LAYER_TYPES)} for each of the {model.layers} layers")
+    window, full = hf.optional("sliding_window"), [i for i, kind in enumerate(kinds) if kind == _LAYER_TYPES[0]]
     if window and len(full) < model.layers:
         model.window, model.full_layers = window, full or None
 
@@ -98,12 +98,12 @@ def layer_types(model: ModelConfig) -> list[str]:
     return [_LAYER_TYPES[model.slides(index)] for index in range(model.layers)]
 
 
-def read_qwen_window(stated: Stated, model: ModelConfig) -> None:
-    stated.ignore("sliding_window", "layer_types", "max_window_layers")
-    if stated.flag("use_sliding_window"):
-        if type(first := stated.get("max_window_layers", 28)) is not int:
-            raise stated.refusal("max_window_layers", "a whole number")
-        read_window(stated, model, lambda index: index >= first)
+def read_qwen_window(hf: HfConfig, model: ModelConfig) -> None:
+    hf.ignore("sliding_window", "layer_types", "max_window_layers")
+    if hf.flag("use_sliding_window"):
+        if type(first := hf.get("max_window_layers", 28)) is not int:
+            raise hf.refusal("max_window_layers", "a whole number")
+        read_window(hf, model, lambda index: index >= first)
 
 
 def describe_qwen_window(model: ModelConfig) -> dict[str, Any]:
@@ -209,23 +209,23 @@ class Llama:
         return name
 
     @staticmethod
-    def read_rope(stated: Stated, model: ModelConfig) -> Stated:
+    def read_rope(hf: HfConfig, model: ModelConfig) -> HfConfig:
         """The section that has the RoPE of layers with no window."""
-        older, newer = stated.section("rope_scaling"), stated.section("rope_parameters")
+        older, newer = hf.section("rope_scaling"), hf.section("rope_parameters")
         return older or newer
 
     @staticmethod
-    def read(model_type: str, stated: Stated, model: ModelConfig) -> None:
+    def read(model_type: str, hf: HfConfig, model: ModelConfig) -> None:
         """Sets the keys of `model` that not every family has."""
-        stated.only("hidden_act", "silu", "swish")
+        hf.only("hidden_act", "silu", "swish")
         if model_type == "llama":
-            stated.only("mlp_bias", False)
-            model.qkv_bias = stated.flag("attention_bias")
+            hf.only("mlp_bias", False)
+            model.qkv_bias = hf.flag("attention_bias")
         elif model_type == "qwen2":
             model.qkv_bias = True
-            read_qwen_window(stated, model)
+            read_qwen_window(hf, model)
         else:
-            read_window(stated, model, lambda _: True)
+            read_window(hf, model, lambda _: True)
 
     def describe(self, qwen_tokenizer: bool) -> dict[str, Any]:
         """The inverse of `read`. Biases make a Qwen2 only where they must: transformers gives it Qwen2's tokenizer."""

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import jax
 from flax import nnx
 
-from ..config import Config, ModelConfig
-from ..parallel.mesh import HEADS, RESIDUAL
-from .block import Attend, Norm
+from ...config import Config, ModelConfig
+from ...parallel.mesh import HEADS, RESIDUAL
+from ..layers.block import Attend, Norm
+from .hf_config import HfConfig
 from .llama import QK_NORMS, Llama, LlamaBlock, ModelType, layer_types, read_window
-from .stated import Stated
 
 _DEFAULTS = {
     "vocab_size": 262_208,
@@ -76,25 +76,25 @@ class Gemma3(Llama):
         return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 
     @staticmethod
-    def read_rope(stated: Stated, model: ModelConfig) -> Stated:
-        both = stated.section("rope_parameters")
+    def read_rope(hf: HfConfig, model: ModelConfig) -> HfConfig:
+        both = hf.section("rope_parameters")
         local = both.section("sliding_attention")
         for key in ("rope_type", "type"):
             local.only(key, "default")
-        model.rope_local_theta = local.number("rope_theta", float, stated.number("rope_local_base_freq", float, 1e4))
-        return stated.section("rope_scaling", over=both.section("full_attention"))
+        model.rope_local_theta = local.number("rope_theta", float, hf.number("rope_local_base_freq", float, 1e4))
+        return hf.section("rope_scaling", over=both.section("full_attention"))
 
     @staticmethod
-    def read(model_type: str, stated: Stated, model: ModelConfig) -> None:
-        stated.only("hidden_activation", "gelu_pytorch_tanh")
-        stated.only("use_bidirectional_attention", False)
-        stated.only("attn_logit_softcapping", None)
-        stated.only("final_logit_softcapping", None)
-        stated.ignore("cache_implementation", "_sliding_window_pattern")
-        model.block, model.qk_norm, model.qkv_bias = "gemma3", True, stated.flag("attention_bias")
-        model.query_scalar = stated.number("query_pre_attn_scalar", default=256)
-        period = stated.number("sliding_window_pattern", default=6)
-        read_window(stated, model, lambda index: (index + 1) % period != 0)
+    def read(model_type: str, hf: HfConfig, model: ModelConfig) -> None:
+        hf.only("hidden_activation", "gelu_pytorch_tanh")
+        hf.only("use_bidirectional_attention", False)
+        hf.only("attn_logit_softcapping", None)
+        hf.only("final_logit_softcapping", None)
+        hf.ignore("cache_implementation", "_sliding_window_pattern")
+        model.block, model.qk_norm, model.qkv_bias = "gemma3", True, hf.flag("attention_bias")
+        model.query_scalar = hf.number("query_pre_attn_scalar", default=256)
+        period = hf.number("sliding_window_pattern", default=6)
+        read_window(hf, model, lambda index: (index + 1) % period != 0)
 
     def describe(self, qwen_tokenizer: bool) -> dict[str, Any]:
         model = self.model

@@ -1,0 +1,232 @@
+"""Rotary positions and causal grouped-query attention, on the output of the one Q, K, V projection."""
+
+import functools
+import importlib.metadata
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+import fp8jax
+
+from ...config import Config, ModelConfig
+from ...parallel import context
+from ...parallel.mesh import HEADS, TOKENS
+from .block import Gains, rms_norm
+
+MAX_SCORES = 2**26  # that XLA's attention holds at once
+
+Sliding = bool | jax.Array  # Whether a layer has the window. It is traced in a scan over layers of both kinds.
+
+
+def rope_frequencies(config: ModelConfig, sliding: bool = False) -> np.ndarray:
+    """Gemma's layers with a window have a base of their own, and are not stretched."""
+    exponents, scaling = -np.arange(0, config.head_width, 2) / config.head_width, config.rope_scaling
+    if sliding and config.block == "gemma3":
+        return (config.rope_local_theta**exponents).astype(np.float32)
+    frequencies = config.rope_theta**exponents
+    if scaling.kind == "yarn":
+        kept = _kept_by_yarn(config)
+    else:
+        turns = scaling.original_context * frequencies / (2 * np.pi)
+        kept = np.clip((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
+    return (frequencies * (kept + (1 - kept) / scaling.factor)).astype(np.float32)
+
+
+def _kept_by_yarn(config: ModelConfig) -> np.ndarray:
+    """A ramp between the pairs of channels that make beta_fast and beta_slow turns in the original context."""
+    scaling, pairs = config.rope_scaling, config.head_width // 2
+    fast, slow = (
+        pairs * math.log(scaling.original_context / (2 * math.pi * turns), config.rope_theta)
+        for turns in (scaling.beta_fast, scaling.beta_slow)
+    )
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), config.head_width - 1)
+    return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+
+
+def _rope_gain(config: ModelConfig, sliding: bool) -> float:
+    scaling = config.rope_scaling
+    if scaling.kind != "yarn" or (sliding and config.block == "gemma3"):
+        return 1
+    return scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
+
+
+def _choose(sliding: Sliding, value: Callable[[bool], Any]) -> Any:
+    return value(sliding) if isinstance(sliding, bool) else jnp.where(sliding, value(True), value(False))
+
+
+def rotate(
+    x: jax.Array, positions: jax.Array, config: ModelConfig, gain: jax.Array | None = None, sliding: Sliding = False
+) -> jax.Array:
+    """RoPE on [batch, seq, heads, head width] at `positions` [seq], after a norm if there is a `gain`.
+
+    Channel i pairs with channel i + half.
+    """
+
+    def rotated(x: jax.Array, gain: jax.Array | None) -> jax.Array:
+        # Behind a barrier they are one array that both waves read, so that XLA computes those in one launch.
+        frequencies = jax.lax.optimization_barrier(_choose(sliding, functools.partial(rope_frequencies, config)))
+        angles = jnp.outer(positions.astype(jnp.float32), frequencies)[None, :, None, :]
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        if config.rope_scaling.kind == "yarn":
+            cos, sin = (wave * _choose(sliding, functools.partial(_rope_gain, config)) for wave in (cos, sin))
+        wide = x.astype(jnp.float32) if gain is None else rms_norm(x, gain, config.norm_epsilon)
+        first, second = jnp.split(wide, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+    return (rotated if gain is None else jax.checkpoint(rotated))(x, gain)  # The norm would keep float32 copies.
+
+
+def score_scale(config: ModelConfig) -> float | None:
+    return config.query_scalar and config.query_scalar**-0.5
+
+
+def visible(queries: jax.Array, keys: int, window: int | None) -> jax.Array:
+    """[1, 1, queries, keys], for the queries at these positions. A window counts the query's own."""
+    back = (queries[:, None] - jnp.arange(keys)[None, :])[None, None]
+    return back >= 0 if window is None else (back >= 0) & (back < window)
+
+
+def split_heads(qkv: jax.Array, config: ModelConfig) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """[..., columns] -> Q, K and V, each [..., heads, head width].
+
+    The columns run through the key-value heads, and each has its queries, then its key, then its value. So a shard of
+    the columns holds whole groups, and tensor parallelism moves nothing between the projection and attention.
+    """
+    group, leading = config.heads // config.kv_heads, qkv.shape[:-1]
+    grouped = qkv.reshape(*leading, -1, group + 2, config.head_width)
+    queries, keys, values = (
+        part.reshape(*leading, -1, config.head_width) for part in jnp.split(grouped, [group, group + 1], axis=-2)
+    )
+    return queries, keys, values
+
+
+def implementation(config: ModelConfig) -> Literal["cudnn", "xla"]:
+    if config.attention != "auto":
+        return "cudnn" if config.attention == "cudnn" else "xla"
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    on_nvidia = device is not None and "NVIDIA" in device.device_kind
+    # JAX allows wider heads on Hopper, and asks the real GPU whether it is one.
+    widest = 256 if getattr(jax.local_devices()[0], "compute_capability", None) == "9.0" else 128
+    supported = config.dtype == "bf16" and config.head_width % 8 == 0 and config.head_width <= widest
+    return "cudnn" if on_nvidia and supported and _cudnn_compiles() else "xla"
+
+
+def _cudnn_compiles() -> bool:
+    """From JAX 0.12 on, cuDNN compiles only beside a real GPU."""
+    installed = any(any(importlib.metadata.distributions(name=f"nvidia-cudnn-cu{major}")) for major in (12, 13))
+    return jax.default_backend() == "gpu" or (installed and jax.__version_info__ < (0, 12))
+
+
+def _same_document(of_queries: jax.Array, of_keys: jax.Array) -> jax.Array:
+    return of_queries[:, None, :, None] == of_keys[:, None, None, :]
+
+
+def _attention(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    documents: jax.Array | None,
+    window: int | None,
+    function: Callable[..., Any] = jax.nn.dot_product_attention,
+    **options: Any,
+) -> jax.Array:
+    mask = None if documents is None else _same_document(documents, documents)
+    if window is not None and mask is not None:  # Not every cuDNN takes a window and a mask together.
+        mask &= visible(jnp.arange(keys.shape[1]), keys.shape[1], window)
+    elif window is not None:
+        options["local_window_size"] = (window - 1, 0)
+    return function(queries, keys, values, mask=mask, is_causal=True, **options)
+
+
+def _attention_in_pieces(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    documents: jax.Array | None,
+    window: int | None,
+    **options: Any,
+) -> jax.Array:
+    """XLA's causal attention. A long sequence goes a few queries at a time, and its scores are not kept."""
+    batch, length, heads, _ = queries.shape
+    if batch * heads * length * length <= MAX_SCORES:
+        return _attention(queries, keys, values, documents, window, **options)
+    size = max(
+        n for n in range(1, length + 1) if length % n == 0 and (n == 1 or batch * heads * length * n <= MAX_SCORES)
+    )
+
+    @jax.checkpoint
+    def piece(start: jax.Array) -> jax.Array:
+        mask = visible(start + jnp.arange(size), length, window)
+        if documents is not None:
+            mask &= _same_document(jax.lax.dynamic_slice_in_dim(documents, start, size, 1), documents)
+        return jax.nn.dot_product_attention(
+            jax.lax.dynamic_slice_in_dim(queries, start, size, 1), keys, values, mask=mask, **options
+        )
+
+    return jax.lax.map(piece, jnp.arange(0, length, size)).swapaxes(0, 1).reshape(queries.shape)
+
+
+def is_fused_attention(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A remat policy for cuDNN's forward call, whose softmax statistics no `checkpoint_name` can reach."""
+    return primitive.name.startswith("dot_product_attention_fwd")
+
+
+class Fp8Attention(nnx.Module):
+    """A block's attention under `precision.attention`. The guard treats it as it does a projection."""
+
+    def __init__(self, config: Config) -> None:
+        self.backend = "xla" if config.precision.backend == "xla" else "auto"
+        self.recipe = fp8jax.get_recipe("current")  # Attention has scales of its own, whichever recipe is named.
+        if config.precision.recipe == "delayed":  # All scale state of a run has one shape.
+            self.recipe = fp8jax.get_recipe("delayed", history_len=config.precision.history_len)
+        if config.tracks_health:
+            self.fp8_scales = fp8jax.nnx.Scales(fp8jax.init_state(self.recipe).fp8_scales)
+
+
+def causal_attention(
+    qkv: jax.Array,
+    config: ModelConfig,
+    documents: jax.Array | None = None,
+    pieces: int = 1,
+    gains: Gains = None,
+    sliding: Sliding = False,
+    fp8: Fp8Attention | None = None,
+) -> jax.Array:
+    """[batch, seq, Q, K and V columns] -> [batch, seq, heads × head width]. `Batch` explains documents and pieces."""
+    kernel: Any = _attention_in_pieces
+    if implementation(config) == "cudnn":
+        kernel = functools.partial(_attention, implementation="cudnn")
+    state, in_fp8 = None, fp8 is not None and fp8.recipe.uses_fp8
+    if fp8 is not None and in_fp8:
+        kernel = functools.partial(
+            _attention, function=fp8jax.dot_product_attention, recipe=fp8.recipe, backend=fp8.backend
+        )
+        state = {"state": fp8jax.ScaleState(fp8.fp8_scales[...], fp8.recipe)} if hasattr(fp8, "fp8_scales") else None
+    traced = None if isinstance(sliding, bool) else sliding
+
+    @jax.shard_map(in_specs=(HEADS, TOKENS, jax.P(), jax.P(), jax.P()), out_specs=HEADS, check_vma=False)
+    def on_shard(
+        qkv: jax.Array, documents: jax.Array | None, gains: Gains, traced: jax.Array | None, state: Any
+    ) -> jax.Array:
+        queries, keys, values = split_heads(qkv, config)
+        positions, slides = context.positions(qkv.shape[1], pieces), sliding if traced is None else traced
+        pairs = zip((queries, keys), gains or (None, None), strict=True)
+        queries, keys = (rotate(x, positions, config, gain, slides) for x, gain in pairs)
+        documents = None if documents is None else context.whole_sequences(documents, pieces)
+        attend = full = functools.partial(
+            kernel, documents=documents, window=None, scale=score_scale(config), **state or {}
+        )
+        if slides is not False and config.window is not None and config.window < qkv.shape[1] * pieces:
+            attend = functools.partial(full, window=config.window)
+            attend = attend if traced is None else functools.partial(jax.lax.cond, traced, attend, full)
+        return context.attend_across(attend, queries, keys, values, pieces).reshape(*qkv.shape[:2], -1)
+
+    attended = on_shard(qkv, documents, gains, traced, state)
+    # cuDNN's output is kept by `is_fused_attention`, and that of FP8 is named. Another name would keep it twice.
+    return attended if in_fp8 or implementation(config) == "cudnn" else checkpoint_name(attended, "attention")
