@@ -23,10 +23,10 @@ import fp8jax
 from benchmarks.record import RESULTS, record
 from fp8jax_train import cli
 from fp8jax_train.commands import export
-from fp8jax_train.hf import nvfp4
-from fp8jax_train.hf.decoding import Cached, Sampling, Uncached, continuation
-from fp8jax_train.hf.forward import Forward, logits
-from fp8jax_train.hf.pretrained import STORED, Pretrained, kernel_bytes, opened
+from fp8jax_train.export import nvfp4
+from fp8jax_train.inference.decoding import Cached, Sampling, Uncached, continuation
+from fp8jax_train.inference.forward import Forward, logits
+from fp8jax_train.inference.pretrained import STORED, Pretrained, kernel_bytes, opened
 from fp8jax_train.models.cache import empty_cache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -30,8 +30,8 @@ def evaluate(
     named = [choice("--recipes", name, ALL_RECIPES) for listed in recipes or () for name in listed.split(",") if name]
     fp8_cache = choice("--kv-cache", kv_cache, ("wide", "fp8")) == "fp8"
     dtype = choice("--dtype", dtype, ("bf16", "fp32"))
-    from ..hf.forward import Forward
-    from ..hf.pretrained import STORED, kernel_bytes, opened
+    from ..inference.forward import Forward
+    from ..inference.pretrained import STORED, kernel_bytes, opened
 
     with opened(model, dtype, tokenizer) as source:
         chosen = list(dict.fromkeys(named or ([STORED] if source.layout else _DEFAULT_RECIPES)))

@@ -9,14 +9,14 @@ import typer
 from ..config import choice
 from ..console import say
 from ..errors import UserError
+from ..export.destination import check_destination, exporting
 from ..files import typed_path
-from ..hf.destination import check_destination, exporting
 from ..hf.layouts import RECIPES, Layout, common_divisor, layout_for, tensor_parallel_sizes
 from .options import Model, SeqLen, TextField, TokenizerName
 
 if TYPE_CHECKING:
-    from ..hf.calibration import Measured
-    from ..hf.pretrained import Pretrained
+    from ..export.calibration import Measured
+    from ..inference.pretrained import Pretrained
 
 _FP8_RECIPES = (
     "current (a scale for each tensor) or rowwise (for each row), both in the compressed-tensors layout; "
@@ -74,8 +74,8 @@ def export(
 ) -> None:
     """Write a model as a Hugging Face folder, in BF16 or FP8."""
     recipe, out = choice("--recipe", recipe, ("bf16", *RECIPES)), typed_path(out, "--out")
-    from ..hf.export import write_model
-    from ..hf.pretrained import opened
+    from ..export.model import write_model
+    from ..inference.pretrained import opened
 
     with opened(model, tokenizer=tokenizer) as source:
         layout = _layout(source, recipe, False, block_size)
@@ -127,9 +127,9 @@ def quantize(
         raise UserError("--fit does not write the block layout. Use --recipe rowwise or current.")
     if static and recipe == "block":
         raise UserError("The block layout has dynamic activation scales only. Use --recipe rowwise or current.")
-    from ..hf.calibration import measure, worst
-    from ..hf.export import write_model
-    from ..hf.pretrained import opened
+    from ..export.calibration import measure, worst
+    from ..export.model import write_model
+    from ..inference.pretrained import opened
 
     with opened(model, tokenizer=tokenizer) as source:
         if data and source.family.routed:

@@ -34,9 +34,9 @@ def generate(
         raise UserError("--top-k and --top-p shape sampling, which is off. Add --temperature, such as 0.8.")
     if prompt != prompt.encode(errors="replace").decode():
         raise UserError("The prompt is not UTF-8 text. Convert it, or set the terminal to UTF-8.")
-    from ..hf.decoding import Cached, Sampling, Uncached, continuation, encode_prompt, pieces_of_text
-    from ..hf.forward import Forward
-    from ..hf.pretrained import STORED, opened
+    from ..inference.decoding import Cached, Sampling, Uncached, continuation, encode_prompt, pieces_of_text
+    from ..inference.forward import Forward
+    from ..inference.pretrained import STORED, opened
 
     with opened(model, dtype, tokenizer) as source:
         if not (tokens := encode_prompt(source.tokenizer, prompt)):

@@ -1,1 +1,1 @@
-"""Pretrained models: Hugging Face folders in and out, quantization, evaluation and decoding."""
+"""Reading Hugging Face folders, and the formats of their configs and weights."""

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import fp8jax
-from fp8jax_train.hf import nvfp4
+from fp8jax_train.export import nvfp4
 from fp8jax_train.hf.architecture import describe, read_architecture
-from fp8jax_train.hf.decoding import encode_prompt
-from fp8jax_train.hf.forward import Forward, logits
-from fp8jax_train.hf.pretrained import opened
+from fp8jax_train.inference.decoding import encode_prompt
+from fp8jax_train.inference.forward import Forward, logits
+from fp8jax_train.inference.pretrained import opened
 from tests.train.hf.folders import BASE, FAMILIES, TEXT, byte_windows, config_of, dequantized, make_folder, run
 
 pytestmark = pytest.mark.hub

@@ -6,10 +6,10 @@ import pytest
 
 from fp8jax_train.config import ModelConfig
 from fp8jax_train.data.tokenizer import Tokenizer
-from fp8jax_train.hf import decoding
-from fp8jax_train.hf.decoding import Cached, Sampling, Uncached, continuation, pieces_of_text
-from fp8jax_train.hf.forward import Forward
-from fp8jax_train.hf.pretrained import opened
+from fp8jax_train.inference import decoding
+from fp8jax_train.inference.decoding import Cached, Sampling, Uncached, continuation, pieces_of_text
+from fp8jax_train.inference.forward import Forward
+from fp8jax_train.inference.pretrained import opened
 from fp8jax_train.models.cache import empty_cache
 from tests.train.hf.folders import (
     FAMILIES,

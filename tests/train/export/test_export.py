@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fp8jax
 from fp8jax_train.config import ModelConfig
 from fp8jax_train.data.tokenizer import load_tokenizer
-from fp8jax_train.hf import export, shards
+from fp8jax_train.hf import shards
 from fp8jax_train.hf.checkpoint import fuse_fp8
 from fp8jax_train.hf.layouts import Layout, layout_for, tensor_parallel_sizes
 from fp8jax_train.models import family_of
@@ -299,7 +299,9 @@ def disk_full():
 def test_a_failed_export_leaves_nothing_and_loses_nothing(fault, status, qwen, tmp_path, monkeypatch, output):
     output("export", qwen, "--out", tmp_path / "old")
     before = contents(tmp_path / "old")
-    monkeypatch.setattr(export, "write_shards", lambda *arguments: (shards.write_shards(*arguments), fault()))
+    monkeypatch.setattr(
+        "fp8jax_train.export.model.write_shards", lambda *arguments: (shards.write_shards(*arguments), fault())
+    )
     assert [run("export", qwen, "--out", tmp_path / name) for name in ("old", "new")] == [status] * 2
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
     assert contents(tmp_path / "old") == before

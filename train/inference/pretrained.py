@@ -20,14 +20,14 @@ from ..console import say, warn
 from ..data.corpus import TOKEN_SUFFIXES
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import UserError
+from ..hf.location import read_json
+from ..hf.source import HuggingFaceSource
 from ..models import family_of
 from ..models.block import DTYPES, Block
 from ..models.decoder import Decoder
 from ..models.weights import Reader, weight_name
 from ..parallel.mesh import one_device_mesh
 from ..run.sources import RunSource, open_source
-from .location import read_json
-from .source import HuggingFaceSource
 from .windows import first_windows
 
 STORED = "stored"  # In place of a recipe: an FP8 model as its files have it.

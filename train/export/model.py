@@ -16,13 +16,13 @@ from ..config import Config, architecture
 from ..console import warn
 from ..data.tokenizer import FILES as TOKENIZER_FILES
 from ..data.tokenizer import Tokenizer
+from ..hf.architecture import describe, read_architecture
+from ..hf.layouts import PER_TENSOR, Layout
+from ..hf.location import CONFIG, read_json
+from ..hf.shards import write_shards
+from ..inference.pretrained import Pretrained
 from . import nvfp4
-from .architecture import describe, read_architecture
 from .calibration import Measured
-from .layouts import PER_TENSOR, Layout
-from .location import CONFIG, read_json
-from .pretrained import Pretrained
-from .shards import write_shards
 
 Tensors = Iterator[tuple[str, np.ndarray]]
 

@@ -9,11 +9,11 @@ import numpy as np
 import fp8jax
 
 from ..errors import UserError
+from ..hf.layouts import Layout
+from ..inference.forward import Forward, batches, embed
+from ..inference.pretrained import Pretrained, as_served
 from ..models.block import Block
 from . import nvfp4
-from .forward import Forward, batches, embed
-from .layouts import Layout
-from .pretrained import Pretrained, as_served
 
 
 class Measured(NamedTuple):
