@@ -12,7 +12,7 @@ from ..errors import UserError
 from ..hf.layouts import Layout
 from ..inference.forward import Forward, batches, embed
 from ..inference.pretrained import Pretrained, as_served
-from ..models.block import Block
+from ..models.layers.block import Block
 from . import nvfp4
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..config import Config, ModelConfig, check
 from ..errors import UserError
-from ..models import families, family_of
-from ..models.stated import Stated
+from ..models.families import families, family_of
+from ..models.families.hf_config import HfConfig
 
 _SIZES = {
     "vocab_size": "vocab_size",
@@ -57,7 +57,7 @@ def text_config(values: dict[str, Any]) -> dict[str, Any]:
     return functools.reduce(lambda values, family: family.text_config(values), families(), values)
 
 
-def _read_rope(rope: Stated, stated: Stated, model: ModelConfig) -> str:
+def _read_rope(rope: HfConfig, stated: HfConfig, model: ModelConfig) -> str:
     """Gives the kind of scaling."""
     model.rope_theta = rope.number("rope_theta", float, stated.number("rope_theta", float, 10_000))
     kind, scaling = rope.get("rope_type", rope.get("type", "default")), model.rope_scaling
@@ -93,7 +93,7 @@ def _read(values: Mapping[str, Any]) -> Architecture:
             f"the architecture {name!r:.80} is not supported. model_type must be {', '.join(sorted(known))}."
         )
     family, model_type = known[name], known[name].model_types[name]
-    stated = Stated(values, model_type.defaults)
+    stated = HfConfig(values, model_type.defaults)
     stated.ignore("model_type", *_INERT)
     if (classes := stated.get("architectures")) and classes != [model_type.architecture]:
         raise UserError(f"the architecture {classes!s:.200} is not supported, only {model_type.architecture}.")

@@ -10,7 +10,7 @@ import numpy as np
 from ..config import ModelConfig
 from ..console import warn
 from ..errors import UserError
-from ..models import family_of
+from ..models.families import family_of
 from .layouts import PER_ROW, PER_TENSOR, WHOLE, Layout
 from .shards import Shards
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config import ModelConfig
 from ..errors import UserError
-from ..models import family_of
+from ..models.families import family_of
 
 WHOLE = -1
 PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)

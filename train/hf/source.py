@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..config import Config, architecture
 from ..console import say, warn
 from ..data.tokenizer import FILES as TOKENIZER_FILES
-from ..models import family_of
+from ..models.families import family_of
 from .architecture import read_architecture, text_config
 from .checkpoint import Checkpoint
 from .layouts import read_layout

@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from ..data.tokenizer import Tokenizer
-from ..models.block import Block
 from ..models.cache import empty_cache
 from ..models.decoder import Decoder
+from ..models.layers.block import Block
 from .forward import Forward, embed, logits
 
 _PREFILL_TOKENS = 512  # Attention holds scores for this many tokens of a prompt at a time.

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from ..config import ModelConfig
-from ..models.attention import causal_attention
-from ..models.block import Block, Gains
 from ..models.cache import Cache, cached_attention, empty_cache
 from ..models.decoder import Decoder
-from ..models.vocabulary import cross_entropy
+from ..models.layers.attention import causal_attention
+from ..models.layers.block import Block, Gains
+from ..models.layers.vocabulary import cross_entropy
 
 _BATCH_TOKENS = 2048
 

@@ -22,9 +22,9 @@ from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..errors import UserError
 from ..hf.location import read_json
 from ..hf.source import HuggingFaceSource
-from ..models import family_of
-from ..models.block import DTYPES, Block
 from ..models.decoder import Decoder
+from ..models.families import family_of
+from ..models.layers.block import DTYPES, Block
 from ..models.weights import Reader, weight_name
 from ..parallel.mesh import one_device_mesh
 from ..run.sources import RunSource, open_source

@@ -9,9 +9,9 @@ from jax.sharding import PartitionSpec
 import fp8jax
 
 from ..config import ModelConfig
-from . import family_of
-from .attention import rotate, score_scale, split_heads, visible
-from .block import DTYPES, Gains
+from .families import family_of
+from .layers.attention import rotate, score_scale, split_heads, visible
+from .layers.block import DTYPES, Gains
 
 
 class Entries(NamedTuple):

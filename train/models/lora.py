@@ -14,9 +14,9 @@ import fp8jax
 
 from ..config import Config
 from ..parallel.mesh import BATCH, abstract_on
-from . import family_of
-from .block import DTYPES, normal
 from .decoder import Decoder
+from .families import family_of
+from .layers.block import DTYPES, normal
 from .weights import Reader, weight_reader
 
 

@@ -14,7 +14,7 @@ from fp8jax_train.data.tokenizer import load_tokenizer
 from fp8jax_train.hf import shards
 from fp8jax_train.hf.checkpoint import fuse_fp8
 from fp8jax_train.hf.layouts import Layout, layout_for, tensor_parallel_sizes
-from fp8jax_train.models import family_of
+from fp8jax_train.models.families import family_of
 from tests.train.hf.folders import (
     FAMILIES,
     ONE_WINDOW,

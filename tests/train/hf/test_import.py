@@ -14,7 +14,7 @@ from fp8jax_train.config import ModelConfig
 from fp8jax_train.config.load import load_config
 from fp8jax_train.errors import UserError
 from fp8jax_train.hf.architecture import describe, read_architecture
-from fp8jax_train.models import family_of
+from fp8jax_train.models.families import family_of
 from fp8jax_train.models.weights import load_model
 from fp8jax_train.parallel.mesh import make_mesh
 from fp8jax_train.run.sources import open_source
