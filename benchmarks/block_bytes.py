@@ -19,7 +19,7 @@ from benchmarks.record import record
 from fp8jax._backends import tuning
 from fp8jax_train.config import Config
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models.attention import causal_attention
+from fp8jax_train.models.layers.attention import causal_attention
 from fp8jax_train.parallel.mesh import RESIDUAL, make_mesh
 from fp8jax_train.run.step import abstract_state
 from pallas_kernels import h100

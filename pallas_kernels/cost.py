@@ -1,4 +1,4 @@
-"""How long a kernel takes on an H100, at the rates in `benchmarks/results/gpu.json`."""
+"""How long a kernel takes on an H100."""
 
 import math
 from contextlib import AbstractContextManager
@@ -7,13 +7,10 @@ from typing import Any
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from .gpus import H100_RATES as RATES
 from .plans import GemmScales
 
-BYTES_PER_SECOND = 2.67e12
-_FLOPS_PER_SECOND = {GemmScales.BLOCK_1D2D: 1000e12, GemmScales.BLOCK_1D1D: 740e12}
-_FAST, _PROMOTED = 1290e12, 1090e12
-_ATTENTION = 800e12  # a guess: it was not timed
-_LAUNCH_SECONDS = 3e-6  # a guess: no kernel that short was timed
+_BLOCK_FLOPS = {GemmScales.BLOCK_1D2D: RATES.block_1d2d_flops, GemmScales.BLOCK_1D1D: RATES.block_1d1d_flops}
 
 
 def nbytes(arrays: Any) -> int:
@@ -21,16 +18,16 @@ def nbytes(arrays: Any) -> int:
 
 
 def cast_seconds(moved_bytes: float) -> float:
-    return _LAUNCH_SECONDS + moved_bytes / BYTES_PER_SECOND
+    return RATES.launch_seconds + moved_bytes / RATES.bytes_per_second
 
 
 def gemm_seconds(flops: float, moved_bytes: float, scales: GemmScales, promote: bool) -> float:
-    rate = _FLOPS_PER_SECOND.get(scales, _PROMOTED if promote else _FAST)
-    return max(_LAUNCH_SECONDS + flops / rate, cast_seconds(moved_bytes))
+    rate = _BLOCK_FLOPS.get(scales, RATES.promoted_flops if promote else RATES.fast_flops)
+    return max(RATES.launch_seconds + flops / rate, cast_seconds(moved_bytes))
 
 
 def attention_seconds(flops: float) -> float:
-    return _LAUNCH_SECONDS + flops / _ATTENTION
+    return RATES.launch_seconds + flops / RATES.attention_flops
 
 
 def declared(seconds: float) -> AbstractContextManager[Any]:

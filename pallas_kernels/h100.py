@@ -17,8 +17,10 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from .gpus import GPUS
+
 KIND = "NVIDIA H100 80GB HBM3"
-SM_COUNT = 132
+SM_COUNT = GPUS["h100"].sms
 MEMORY_BYTES = 84_942_979_072
 MAX_DEVICES = 512
 INSTALL = "pip install jax-cuda13-plugin nvidia-cuda-nvcc nvidia-cuda-nvdisasm"
@@ -54,8 +56,8 @@ _HARDWARE = {
 }
 _B200 = {
     "name": '"NVIDIA B200"',
-    "core_count": 148,
-    "device_memory_size": 180 * 10**9,
+    "core_count": GPUS["b200"].sms,
+    "device_memory_size": int(GPUS["b200"].memory_bytes or 0),
     "cuda_compute_capability": "{ major: 10 feature_extension: ACCELERATED_FEATURES }",
 }
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from pallas_kernels.blocks import Block
-from pallas_kernels.cost import BYTES_PER_SECOND
 
+from .._gpus.speedup import gains_from_fp8 as gains_from_fp8
 from .._quant.recipes import GRADIENT, LHS, RHS, QuantSpec, Recipe, quant_spec
 from . import blackwell
 
@@ -38,17 +38,3 @@ def call_of(
     specs = [*given, *(quant_spec(recipe, tensor) for tensor in (LHS, RHS, GRADIENT))]
     dtypes, blocks = (tuple(dict.fromkeys(column)) for column in list(zip(*specs, strict=True))[:2])
     return Call(m, n, k, dtypes, blocks, high_precision_dtypes, scaled_dot=blackwell.operand_dtype(specs))
-
-
-def speedup_over_bf16(m: int, n: int, k: int) -> float:
-    """Of a layer under `current`, forward and backward. The constants are fitted to four layers timed on an H100."""
-    flops, activations, weights = 6 * m * n * k, m * (k + n), k * n
-    # BF16 narrows the float32 weight. FP8 reads each tensor twice, and writes both of its orientations.
-    bf16 = 15e-6 + flops / 698e12 + 6 * weights / BYTES_PER_SECOND
-    fp8 = 55e-6 + flops / 1290e12 + (6 * activations + 10 * weights) / BYTES_PER_SECOND
-    return bf16 / fp8
-
-
-def gains_from_fp8(m: int, n: int, k: int) -> bool:
-    """By more than the error of the fit."""
-    return speedup_over_bf16(m, n, k) >= 1.1

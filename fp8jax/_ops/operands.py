@@ -49,6 +49,10 @@ class Prepared:
     def ndim(self) -> int:
         return self.weight.ndim
 
+    def with_weight(self, weight: Array) -> "Prepared":
+        """The same copies, with `weight` as the array that gets the gradient. It must have the same values."""
+        return dataclasses.replace(self, weight=weight)
+
 
 OperandLike = ArrayLike | QArray | Prepared
 Checked = Array | QArray | Prepared

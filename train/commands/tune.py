@@ -9,7 +9,7 @@ from ..config.load import load_config
 from ..console import say
 from ..errors import UserError
 from ..files import typed_path
-from ..models import family_of
+from ..models.families import family_of
 from ..run.footprint import device_gemms
 from .options import Overrides
 

@@ -11,7 +11,7 @@ import fp8jax
 from benchmarks import traffic
 from benchmarks.gpu import sizes
 from benchmarks.gpu.decoding import frozen_block
-from fp8jax._backends.call import gains_from_fp8, speedup_over_bf16
+from fp8jax._gpus.speedup import gains_from_fp8, speedup_over_bf16
 from pallas_kernels import h100
 from tests.pallas_kernels.backends import on_an_h100
 
