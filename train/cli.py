@@ -1,4 +1,4 @@
-"""The `fp8jax` command. A command imports JAX inside its body, so that `--help` and most mistakes answer at once."""
+"""The `fp8jax` command. A command imports Flax and Orbax in its body, so that `--help` answers quickly."""
 
 import io
 import sys

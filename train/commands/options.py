@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from ..config.precision import RECIPES
+
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as tiny.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="key=value pairs, such as precision.recipe=delayed.")]
 Model = Annotated[str, typer.Argument(help="The out_dir of a run, a Hugging Face folder, or a hub name.")]
@@ -14,4 +16,4 @@ Dtype = Annotated[str, typer.Option(help="bf16 or fp32, for everything that is n
 SeqLen = Annotated[int | None, typer.Option(min=1, help="Tokens in a sequence. Default: a run's own, else 512.")]
 TextField = Annotated[str, typer.Option(help="The field that holds the text in JSON Lines.")]
 
-ALL_RECIPES = ("bf16", "current", "delayed", "rowwise", "block", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "stored")
+ALL_RECIPES = (*RECIPES, "stored")

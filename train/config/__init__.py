@@ -1,28 +1,18 @@
 """Every key of a run's config, with its default and its allowed values. docs/config.md describes them."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import UserError
+from .layers import ExpertsConfig, LayerConfig
+from .precision import PrecisionConfig
+from .values import INT32_MAX, one_of, validated, within
+from .values import choice as choice
 
-if TYPE_CHECKING:
-    import fp8jax
-
-RECIPES = ("current", "delayed", "rowwise", "block", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "bf16")
-GEMMS = ("forward", "dgrad", "wgrad")
-_FLOAT32_MAX, _INT32_MAX = 3.4e38, 2**31 - 1
 _MAX_EXPERTS = 200_000  # of all layers together
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
-
-
-def _one_of(default: Any, *choices: str) -> Any:
-    return field(default=default, metadata={"choices": choices})
-
-
-def _within(default: float | None, low: float, high: float = _FLOAT32_MAX) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
 
 
 def _listed(paths: str | list[str] | None) -> list[str]:
@@ -31,132 +21,99 @@ def _listed(paths: str | list[str] | None) -> list[str]:
 
 @dataclass
 class RopeScaling:
-    """The stretching of the low frequencies, by Llama 3's rule or by YaRN. A factor of 1 turns it off."""
+    """How RoPE's low frequencies are stretched: by Llama 3's rule or by YaRN. A factor of 1 turns it off."""
 
-    kind: str = _one_of("llama3", "llama3", "yarn")
-    factor: float = _within(1.0, 1)
-    low_freq_factor: float = _within(1.0, 1e-6)
-    high_freq_factor: float = _within(4.0, 1e-6)
-    original_context: int = _within(8192, 1)
-    beta_slow: float = _within(1.0, 1e-6)
-    beta_fast: float = _within(32.0, 1e-6)
-    attention_factor: float | None = _within(None, 1e-6)
+    kind: str = one_of("llama3", "llama3", "yarn")
+    factor: float = within(1.0, 1)
+    low_freq_factor: float = within(1.0, 1e-6)
+    high_freq_factor: float = within(4.0, 1e-6)
+    original_context: int = within(8192, 1)
+    beta_slow: float = within(1.0, 1e-6)
+    beta_fast: float = within(32.0, 1e-6)
+    attention_factor: float | None = within(None, 1e-6)
 
 
 @dataclass
 class ModelConfig:
-    block: str = _one_of("llama", "llama", "gemma3")
-    vocab_size: int = _within(256, 2)
-    width: int = _within(128, 1)
-    layers: int = _within(2, 1, 10_000)
-    heads: int = _within(4, 1)
-    kv_heads: int = _within(2, 1)
-    head_dim: int | None = _within(None, 2)
-    mlp_width: int = _within(384, 1)
-    experts: int = _within(0, 0, 4096)
-    top_k: int = _within(2, 1)
+    block: str = one_of("llama", "llama", "gemma3")
+    vocab_size: int = within(256, 2)
+    width: int = within(128, 1)
+    layers: int = within(2, 1, 10_000)
+    heads: int = within(4, 1)
+    kv_heads: int = within(2, 1)
+    head_dim: int | None = within(None, 2)
+    mlp_width: int = within(384, 1)
+    experts: int = within(0, 0, 4096)
+    top_k: int = within(2, 1)
     renormalize: bool = True
-    context: int | None = _within(None, 1)
-    rope_theta: float = _within(10_000.0, 1)
+    context: int | None = within(None, 1)
+    rope_theta: float = within(10_000.0, 1)
     rope_scaling: RopeScaling = field(default_factory=RopeScaling)
-    rope_local_theta: float = _within(10_000.0, 1)
-    window: int | None = _within(None, 1, _INT32_MAX)
+    rope_local_theta: float = within(10_000.0, 1)
+    window: int | None = within(None, 1, INT32_MAX)
     full_layers: list[int] | None = None
     qk_norm: bool = False
-    query_scalar: int | None = _within(None, 1)
-    norm_epsilon: float = _within(1e-5, 1e-30)
+    query_scalar: int | None = within(None, 1)
+    norm_epsilon: float = within(1e-5, 1e-30)
     qkv_bias: bool = False
     tie_embeddings: bool = False
     # The keys below say how the model is computed, not which model it is.
-    dtype: str = _one_of("bf16", "bf16", "fp32")
-    attention: str = _one_of("auto", "auto", "cudnn", "xla")
+    dtype: str = one_of("bf16", "bf16", "fp32")
+    attention: str = one_of("auto", "auto", "cudnn", "xla")
     scan: bool = False
-    remat: str = _one_of("none", "none", "gemms", "fp8", "full")
-    loss_chunk: int = _within(2048, 1)
+    remat: str = one_of("none", "none", "gemms", "fp8", "full")
+    loss_chunk: int = within(2048, 1)
 
     @property
     def head_width(self) -> int:
         return self.head_dim or self.width // self.heads
 
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_width
+
+    @property
+    def cache_shape(self) -> tuple[int, int]:
+        """The shape of one token's keys, or of its values, in one layer."""
+        return self.kv_heads, self.head_width
+
+    @property
+    def zero_centered(self) -> bool:
+        """Whether each norm's gain is stored minus one."""
+        return self.block == "gemma3"
+
     def slides(self, layer: int) -> bool:
         return self.window is not None and layer not in (self.full_layers or ())
+
+    @property
+    def layer_configs(self) -> tuple[LayerConfig, ...]:
+        """The model's layers, from the first to the last."""
+        is_gemma = self.block == "gemma3"
+        experts = ExpertsConfig(count=self.experts, top_k=self.top_k, renormalize=self.renormalize)
+        full = LayerConfig(
+            mlp_width=self.mlp_width,
+            activation="gelu" if is_gemma else "silu",
+            experts=experts if self.experts else None,
+            post_norms=is_gemma,
+        )
+        sliding = dataclasses.replace(full, sliding=True)
+        return tuple(sliding if self.slides(index) else full for index in range(self.layers))
 
 
 EXECUTION_KEYS = tuple(f"model.{name}" for name in ("dtype", "attention", "scan", "remat", "loss_chunk"))
 
 
 @dataclass
-class PrecisionConfig:
-    recipe: str = _one_of("current", *RECIPES)
-    backend: str = _one_of("auto", "auto", "xla", "mosaic", "triton")
-    head: str = _one_of("bf16", *RECIPES)
-    attention: str = _one_of("bf16", "current", "delayed", "rowwise", "block", "mxfp8", "bf16")
-    keep_first: int = _within(0, 0)
-    keep_last: int = _within(0, 0)
-    fp8_residuals: bool = False
-    smooth_swiglu: bool = False
-    # Options of every recipe. None leaves the recipe's own choice.
-    forward_dtype: str | None = _one_of(None, "e4m3", "e5m2", "e2m3", "e3m2")
-    gradient_dtype: str | None = _one_of(None, "e4m3", "e5m2", "e2m3", "e3m2")
-    fast_accumulation: list[str] | None = field(default=None, metadata={"choices": GEMMS})
-    high_precision: list[str] | None = field(default=None, metadata={"choices": GEMMS})
-    reduction_dtype: str | None = _one_of(None, "bf16")
-    pow2: bool = True  # Only `rowwise` reads it.
-    # Options that only `nvfp4` reads.
-    stochastic_rounding: bool = True
-    hadamard: bool = True
-    square_weights: bool = True
-    # Options that only `delayed` reads.
-    history_len: int = _within(16, 1, 2**20)
-    margin: float = _within(0.0, 0)
-    interval: int = _within(1, 1, 2**24)
-    algo: str = "max"
-    rescale: bool = True
-
-    def build_recipe(self) -> "fp8jax.Recipe":
-        import fp8jax
-
-        options: dict[str, Any] = {"reduction_dtype": self.reduction_dtype}
-        if self.recipe == "bf16":
-            return dataclasses.replace(fp8jax.get_recipe("bf16"), **options)
-        for name in ("forward_dtype", "gradient_dtype"):
-            if (dtype := getattr(self, name)) is not None:
-                options[name] = dtype
-        for name in ("fast_accumulation", "high_precision"):
-            if (gemms := getattr(self, name)) is not None:
-                options[name] = tuple(gemms)
-        if self.recipe == "rowwise":
-            options["pow2"] = self.pow2
-        if self.recipe == "nvfp4":
-            options |= {name: getattr(self, name) for name in ("stochastic_rounding", "hadamard", "square_weights")}
-        if self.recipe == "delayed":
-            options |= {name: getattr(self, name) for name in ("history_len", "margin", "interval", "rescale")}
-            options["algo"] = self.algo.lower()
-        try:
-            return fp8jax.get_recipe(self.recipe, **options)
-        except ValueError as error:
-            raise UserError(f"The precision keys do not make a recipe: {error}") from error
-
-    def build_head_recipe(self) -> "fp8jax.Recipe | None":
-        """The head keeps no history. A row of its gradient spans 1 to 1 / vocabulary, which needs E5M2's range."""
-        import fp8jax
-
-        if self.head == "rowwise":  # The targets' gradients are all alike, so a rounded scale would bias them all.
-            return fp8jax.RowwiseScaling(gradient_dtype=fp8jax.E5M2, pow2=False)
-        return None if self.head == "bf16" else fp8jax.get_recipe("current" if self.head == "delayed" else self.head)
-
-
-@dataclass
 class DataConfig:
     path: str | list[str] | None = None  # One path or glob, or a list of them.
-    weights: list[float] | None = None  # With them, each entry of `path` is a source of a mixture.
+    weights: list[float] | None = None  # With weights, each entry of `path` is a source of a mixture.
     val_path: str | list[str] | None = None
     tokenizer: str | None = None
     text_field: str = "text"
-    dtype: str | None = _one_of(None, *TOKEN_DTYPES)
-    batch_size: int = _within(8, 1)
-    seq_len: int = _within(128, 1)
-    val_batches: int = _within(32, 1)
+    dtype: str | None = one_of(None, *TOKEN_DTYPES)
+    batch_size: int = within(8, 1)
+    seq_len: int = within(128, 1)
+    val_batches: int = within(32, 1)
     mask_documents: bool = False
 
     @property
@@ -170,54 +127,55 @@ class DataConfig:
 
 @dataclass
 class OptimConfig:
-    name: str = _one_of("adamw", "adamw", "muon")
-    learning_rate: float = _within(3e-4, 0)
-    warmup_steps: int = _within(100, 0, _INT32_MAX - 1)
-    schedule: str = _one_of("cosine", "cosine", "wsd", "linear", "constant")
-    decay_fraction: float = _within(0.2, 0, 1)
-    final_fraction: float = _within(0.1, 0, 1)
-    b1: float = _within(0.9, 0, 0.999999)
-    b2: float = _within(0.95, 0, 0.999999)
-    momentum: float = _within(0.95, 0, 0.999999)
-    eps: float = _within(1e-8, 1e-30)
-    weight_decay: float = _within(0.1, 0)
-    clip_norm: float = _within(1.0, 0)
-    z_loss: float = _within(0.0, 0)
-    balance_loss: float = _within(0.01, 0)
-    moments: str = _one_of("fp32", "fp32", "bf16", "fp8")
-    master_weights: str = _one_of("fp32", "fp32", "bf16")
-    microbatches: int = _within(1, 1)
+    name: str = one_of("adamw", "adamw", "muon")
+    learning_rate: float = within(3e-4, 0)
+    warmup_steps: int = within(100, 0, INT32_MAX - 1)
+    schedule: str = one_of("cosine", "cosine", "wsd", "linear", "constant")
+    decay_fraction: float = within(0.2, 0, 1)
+    final_fraction: float = within(0.1, 0, 1)
+    b1: float = within(0.9, 0, 0.999999)
+    b2: float = within(0.95, 0, 0.999999)
+    momentum: float = within(0.95, 0, 0.999999)
+    eps: float = within(1e-8, 1e-30)
+    weight_decay: float = within(0.1, 0)
+    clip_norm: float = within(1.0, 0)
+    z_loss: float = within(0.0, 0)
+    balance_loss: float = within(0.01, 0)
+    moments: str = one_of("fp32", "fp32", "bf16", "fp8")
+    master_weights: str = one_of("fp32", "fp32", "bf16")
+    microbatches: int = within(1, 1)
 
 
 @dataclass
 class LoraConfig:
-    rank: int = _within(0, 0, 4096)
-    alpha: float | None = _within(None, 1e-6)
+    rank: int = within(0, 0, 4096)
+    alpha: float | None = within(None, 1e-6)
+    quantize_kept_layers: bool = False
 
 
 @dataclass
 class MeshConfig:
-    data: int = _within(1, -1)
-    fsdp: int = _within(-1, -1)
-    tensor: int = _within(1, -1)
-    context: int = _within(1, 1)
-    expert: int = _within(1, 1)
+    data: int = within(1, -1)
+    fsdp: int = within(-1, -1)
+    tensor: int = within(1, -1)
+    context: int = within(1, 1)
+    expert: int = within(1, 1)
 
 
 @dataclass
 class DistributedConfig:
     coordinator: str | None = None
-    process_count: int | None = _within(None, 1, 2**20)
-    process_index: int | None = _within(None, 0)
+    process_count: int | None = within(None, 1, 2**20)
+    process_index: int | None = within(None, 0)
     local_devices: list[int] | None = None
     detect: bool = False
-    timeout: int = _within(300, 1, 10**9)
+    timeout: int = within(300, 1, 10**9)
 
 
 @dataclass
 class CheckpointConfig:
-    every: int = _within(1000, 0)
-    keep: int = _within(3, 1)
+    every: int = within(1000, 0)
+    keep: int = within(3, 1)
     dir: str | None = None
 
 
@@ -225,25 +183,25 @@ class CheckpointConfig:
 class GuardConfig:
     enabled: bool = True
     health: bool = True
-    max_saturated: float = _within(0.01, 0, 1)
-    max_flushed: float = _within(0.2, 0, 1)
-    patience: int = _within(10, 1)
-    divergence: float = _within(1.25, 1)
-    bf16_steps: int = _within(100, 0)
-    max_rollbacks: int = _within(3, 0)
+    max_saturated: float = within(0.01, 0, 1)
+    max_flushed: float = within(0.2, 0, 1)
+    patience: int = within(10, 1)
+    divergence: float = within(1.25, 1)
+    bf16_steps: int = within(100, 0)
+    max_rollbacks: int = within(3, 0)
 
 
 @dataclass
 class Config:
-    steps: int = _within(1000, 1)
-    stage: int = _within(1, 1)
-    seed: int = _within(0, 0, 2**32 - 1)
+    steps: int = within(1000, 1)
+    stage: int = within(1, 1)
+    seed: int = within(0, 0, 2**32 - 1)
     out_dir: str = ""
-    log_every: int = _within(10, 1)
-    eval_every: int = _within(1000, 0)
+    log_every: int = within(10, 1)
+    eval_every: int = within(1000, 0)
     tensorboard: bool = True
     wandb_project: str | None = None
-    profile_steps: list[int] | None = None  # The first and the last.
+    profile_steps: list[int] | None = None  # The first and the last step to trace.
     init_from: str | None = None
     model: ModelConfig = field(default_factory=ModelConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
@@ -284,16 +242,6 @@ def architecture(config: Config) -> dict[str, Any]:
     return {key: value for key, value in flatten(config).items() if key[:6] == "model." and key not in EXECUTION_KEYS}
 
 
-def choice(key: str, value: Any, choices: Sequence[str]) -> Any:
-    if isinstance(value, list):
-        return [choice(key, entry, choices) for entry in value]
-    name = str(value).strip().lower()
-    name = {"bfloat16": "bf16", "float32": "fp32"}.get(name, name)
-    if name not in choices:
-        raise UserError(f"{key} cannot be {value!r:.80}. Choose from: {', '.join(choices)}.")
-    return name
-
-
 def _check_mixture(data: DataConfig) -> None:
     if data.weights is None:
         return
@@ -303,8 +251,8 @@ def _check_mixture(data: DataConfig) -> None:
             "Give each source a weight, as in data.path=[web,code] data.weights=[70,30]."
         )
     for path, weight in zip(data.paths, data.weights, strict=True):
-        if not 0 < weight <= _FLOAT32_MAX:
-            raise UserError(f"data.weights gives {path} the weight {weight:g}, which must be positive and finite.")
+        if weight <= 0:
+            raise UserError(f"data.weights gives {path} the weight {weight:g}, which must be positive.")
 
 
 def _check_experts(config: Config) -> None:
@@ -319,15 +267,7 @@ def _check_experts(config: Config) -> None:
         raise UserError(f"mesh.expert={parallel} does not divide model.experts={model.experts}.")
     if model.experts * model.layers > _MAX_EXPERTS:
         raise UserError(f"model.experts × model.layers is past the limit of {_MAX_EXPERTS:,}.")
-    # Besides what the layer lacks, these are what neither Mixtral nor Qwen3-MoE could be exported with.
-    clashes = {
-        "precision.fp8_residuals": precision.fp8_residuals,
-        "precision.smooth_swiglu": precision.smooth_swiglu,
-        "model.block=gemma3": model.block == "gemma3",
-        "model.full_layers": model.full_layers,
-        "model.qkv_bias without model.qk_norm": model.qkv_bias and not model.qk_norm,
-        "model.renormalize=false without model.qk_norm": not (model.renormalize or model.qk_norm),
-    }
+    clashes = {"precision.fp8_residuals": precision.fp8_residuals, "precision.smooth_swiglu": precision.smooth_swiglu}
     if found := [key for key, is_set in clashes.items() if is_set]:
         raise UserError(f"model.experts does not go with {', '.join(found)}.")
 
@@ -348,15 +288,9 @@ def _check_lora(config: Config) -> None:
 def check(config: Config) -> None:
     """Refuses values that no run can use, and puts names into lower case."""
     for key, section, declared in entries(config):
-        value = getattr(section, declared.name)
-        if value is not None and "choices" in declared.metadata:
-            setattr(section, declared.name, choice(key, value, declared.metadata["choices"]))
-        if value is not None and "range" in declared.metadata:
-            low, high = declared.metadata["range"]
-            if not low <= value <= high:
-                bounds = f"at least {low}" if high == _FLOAT32_MAX and not value > high else f"between {low} and {high}"
-                raise UserError(f"{key} is {value}, but must be {bounds}.")
+        setattr(section, declared.name, validated(key, declared, getattr(section, declared.name)))
     model, precision = config.model, config.precision
+    precision.check_options()
     if config.data.path == []:
         raise UserError("data.path is an empty list. Name a file, or write null for the default corpus.")
     _check_mixture(config.data)

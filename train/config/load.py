@@ -10,7 +10,7 @@ from ..hf.source import HuggingFaceSource
 from ..models.families import family_of
 from ..run.folder import RunFolder
 from ..run.sources import open_source
-from . import RECIPES, Config, architecture, check, choice, flatten
+from . import Config, architecture, check, flatten
 from .parse import build, parse_override, read_file
 
 
@@ -26,7 +26,7 @@ def load_config(name: str | Path, overrides: Sequence[str] = (), default_out_dir
     stated = read_file(path)
     overridden = dict(parse_override(override) for override in overrides)
     config = build(stated | overridden)
-    default = f"runs/{path.stem}-{choice('precision.recipe', config.precision.recipe, RECIPES)}-seed{config.seed}"
+    default = f"runs/{path.stem}-{config.precision.recipe}-seed{config.seed}"
     overridden["out_dir"] = config.out_dir = config.out_dir or default_out_dir or default
     folder = RunFolder(config.out_dir, config.checkpoint.dir)
     if not config.init_from:
@@ -43,11 +43,11 @@ def load_config(name: str | Path, overrides: Sequence[str] = (), default_out_dir
         source.check(config)
     check(config)
     if source:
-        _name_changes(config, build(settings))
+        _warn_of_changes(config, build(settings))
     return config
 
 
-def _name_changes(config: Config, original: Config) -> None:
+def _warn_of_changes(config: Config, original: Config) -> None:
     was, now = (architecture(of) | {"model.head_dim": of.model.head_width} for of in (original, config))
     if changed := [f"{key}={now[key]} (not {was[key]})" for key in now if now[key] != was[key]]:
         tensors, kept = (family_of(of.model).tensor_shapes() for of in (original, config))

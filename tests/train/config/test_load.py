@@ -12,8 +12,9 @@ from fp8jax_train.cli import main
 from fp8jax_train.config import Config, flatten
 from fp8jax_train.config.load import load_config, shipped_configs
 from fp8jax_train.config.parse import config_from_dict
+from fp8jax_train.config.precision import RECIPES
 from fp8jax_train.errors import UserError
-from fp8jax_train.models.families import family_of
+from fp8jax_train.models.costs import kernel_weights
 
 CLEAN = "steps: 100\nprecision:\n  recipe: delayed\noptim:\n  learning_rate: 0.0003\n  moments: fp8\n"
 
@@ -55,6 +56,16 @@ def test_pow2_reaches_the_rowwise_recipe():
     assert config.precision.build_recipe() == fp8jax.RowwiseScaling(pow2=False)
 
 
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_has_the_librarys_defaults(name):
+    assert load_config("tiny", [f"precision.recipe={name}"]).precision.build_recipe() == fp8jax.get_recipe(name)
+
+
+def test_a_section_may_merge_another(tmp_path):
+    config = loaded(tmp_path, "model: {<<: [{width: 64}, {width: 32, layers: 5}], layers: 3}")
+    assert (config.model.width, config.model.layers) == (64, 3)
+
+
 def test_each_recipe_and_seed_has_its_own_default_folder():
     assert load_config("tiny", ["precision.recipe=BF16", "seed=2"]).out_dir == "runs/tiny-bf16-seed2"
 
@@ -72,7 +83,13 @@ def test_each_recipe_and_seed_has_its_own_default_folder():
         ("steps=0", "at least 1"),
         ("steps", "not key=value"),
         ("model.scan=perhaps", "true or false"),
-        ("optim.learning_rate=.nan", "at least 0"),
+        ("optim.learning_rate=.nan", "must be a number"),
+        ("optim.learning_rate=nan", "must be a number"),
+        ("optim.learning_rate=-1e-3", "at least 0"),
+        ("precision.history_len=65537", "from 1 to 65536"),
+        ("precision.forward_dtype=int8", "not an FP8 dtype"),
+        ("precision.high_precision=[forward,back]", "dgrad"),
+        ("precision.attention=mxfp4", "Choose from: current, delayed, rowwise, block, mxfp8, bf16."),
         ("precision.recipe=fp4", "current, delayed"),
         ("precision.keep_first=3", "2 layers"),
         ("model.kv_heads=3", "must divide model.heads=4"),
@@ -97,15 +114,20 @@ def test_a_mistake_gets_a_short_message_and_status_2(override, message, capsys):
     assert len(said.splitlines()) <= 2
 
 
-LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 30))
+def bomb(first, template):
+    """30 values, each of which refers nine times to the one before it."""
+    return [f"&a0 {first}", *(f"&a{i} " + template.format(", ".join([f"*a{i - 1}"] * 9)) for i in range(1, 30))]
+
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         pytest.param("#" * 1_100_000, "over 1 MB", id="large"),
-        pytest.param(LAUGHS, "expan", id="aliases"),
-        pytest.param("a: &a [*a]", "recursive", id="cycle"),
+        pytest.param(f"data.path: [{', '.join(bomb('[x, x]', '[{}]'))}]", "text or a list", id="aliases"),
+        pytest.param(f"steps: [{', '.join(bomb('{x: y}', '{{<<: [{}]}}'))}]", "whole number", id="merges"),
+        pytest.param("data.path: &a [*a]", "text or a list", id="cycle"),
+        pytest.param("model: &a {b: *a}", "nested", id="cycle of sections"),
         pytest.param("[" * 200_000, "nested", id="deep"),
         pytest.param("steps: 1\nsteps: 2\n", "duplicate key", id="twice"),
         pytest.param("optim.b1: 0.1\noptim: {b1: 0.2}\n", "duplicate key", id="dotted twice"),
@@ -126,7 +148,7 @@ def test_a_bad_file_is_refused_at_once(tmp_path, content, message):
 def test_the_llama_configs_have_the_published_sizes(name, billions):
     model = load_config(f"llama3-{name}").model
     tables = (2 - model.tie_embeddings) * model.vocab_size * model.width
-    assert (model.layers * family_of(model).block_weights + tables) / 1e9 == pytest.approx(billions, abs=0.01)
+    assert (kernel_weights(model) + tables) / 1e9 == pytest.approx(billions, abs=0.01)
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith(("tiny", "llama"))])
