@@ -49,6 +49,7 @@ def train(name: str, folder: str) -> None:
     import jax
 
     from train.config import Config, DataConfig, GuardConfig, ModelConfig, OptimConfig, PrecisionConfig
+    from train.data.batch import Batch
     from train.parallel.mesh import make_mesh
     from train.run.step import abstract_step, initial_state
 
@@ -67,7 +68,7 @@ def train(name: str, folder: str) -> None:
     function, arguments = abstract_step(config, device)
     step, state = function.lower(*arguments).compile(), initial_state(config, make_mesh(config, device))
     for windows in data:
-        state, output = step(state, jax.device_put(windows.astype(np.int32), arguments[1].sharding))
+        state, output = step(state, jax.device_put(Batch(windows.astype(np.int32)), arguments[1].tokens.sharding))
         print(float(output.loss), flush=True)
 
 

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from benchmarks.record import record
 from fp8jax_train.config.load import load_config
+from fp8jax_train.data.batch import Batch
 from fp8jax_train.models.decoder import layer_names
 from fp8jax_train.parallel.mesh import TOKENS, make_mesh
 from fp8jax_train.run.guard import Guard, StepResult
@@ -26,7 +27,7 @@ class Stepper:
         config = load_config(name, keys)
         mesh, shape = make_mesh(config), (config.data.batch_size, config.data.seq_len + 1)
         tokens = np.random.default_rng(0).integers(0, config.model.vocab_size, shape, np.int32)
-        self.batch = jax.device_put(tokens, NamedSharding(mesh, TOKENS))
+        self.batch = jax.device_put(Batch(tokens), NamedSharding(mesh, TOKENS))
         self.step, self.state = make_train_step(config, mesh), initial_state(config, mesh)
         self.guard = Guard(config.guard, layer_names(config), frozenset(), lambda *_: None)
         self.seconds()

@@ -22,7 +22,7 @@ from benchmarks.block_bytes import one_block
 from benchmarks.record import record
 from fp8jax_train.commands.plan import compile_step, peak_bytes
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models.families import family_of
+from fp8jax_train.models.costs import active_weights, weight_count
 from fp8jax_train.models.layers.attention import causal_attention
 from fp8jax_train.parallel.mesh import mesh_shape
 from fp8jax_train.run.footprint import training_memory
@@ -123,9 +123,9 @@ def lora() -> dict[str, Any]:
     base = inputs.argument_size_in_bytes - sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in trained)
     figures = {
         "base_gb": round(base / 1e9, 2),
-        "base_over_bf16": round(base / (2 * family_of(config.model).weight_count()), 3),
+        "base_over_bf16": round(base / (2 * weight_count(config.model)), 3),
         "peak_gb": round(peak_bytes(compiled) / 1e9, 2),
-        "formula_gb": round(training_memory(config, (1, 1, 1)).peak / 1e9, 2),
+        "formula_gb": round(training_memory(config, mesh_shape(config, 1)).peak / 1e9, 2),
     }
     return {"llama3-8b on 1, rank 16, 8,192 tokens, full remat": figures}
 
@@ -133,7 +133,7 @@ def lora() -> dict[str, Any]:
 def experts() -> dict[str, Any]:
     """The shares are counted from the shapes: of a token's multiplications by weights, those that are in FP8."""
     model = load_config("qwen3-30b-a3b").model
-    blocks, routers = model.layers * family_of(model).active_weights, model.layers * model.width * model.experts
+    blocks, routers = active_weights(model), model.layers * model.width * model.experts
     head = model.vocab_size * model.width
     shares = {
         "model": 1 - routers / (blocks + head),

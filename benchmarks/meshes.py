@@ -9,8 +9,9 @@ from jax.sharding import NamedSharding
 
 from benchmarks.record import record
 from fp8jax_train.config.load import load_config
+from fp8jax_train.data.batch import Batch
 from fp8jax_train.data.corpus import python_library
-from fp8jax_train.parallel.mesh import AXES, TOKENS, make_mesh
+from fp8jax_train.parallel.mesh import TOKENS, make_mesh
 from fp8jax_train.run.step import initial_state, make_train_step
 
 STEPS = 10
@@ -22,13 +23,13 @@ SHAPES: dict[str, list[tuple[int, ...]]] = {"current": ALL_SHAPES, "block": [(1,
 
 
 def losses(recipe: str, shape: tuple[int, ...]) -> np.ndarray:
-    sizes = [f"mesh.{axis}={size}" for axis, size in zip(AXES, shape, strict=True)]
+    sizes = [f"mesh.{axis}={size}" for axis, size in zip(("data", "fsdp", "tensor"), shape, strict=True)]
     config = load_config("tiny", [*KEYS, *sizes, f"precision.recipe={recipe}"])
     mesh = make_mesh(config, jax.devices("cpu")[: math.prod(shape)])
     step, state, curve = make_train_step(config, mesh), initial_state(config, mesh), []
     text = np.frombuffer(python_library()[0].read_bytes(), np.uint8)[: STEPS * 8 * 17]
     for batch in text.reshape(STEPS, 8, 17).astype(np.int32):
-        state, output = step(state, jax.device_put(batch, NamedSharding(mesh, TOKENS)))
+        state, output = step(state, jax.device_put(Batch(batch), NamedSharding(mesh, TOKENS)))
         curve.append(float(output.loss))
     return np.array(curve)
 

@@ -15,7 +15,7 @@ from benchmarks.record import record
 from benchmarks.traffic import Instruction
 from fp8jax_train.commands.plan import compile_step, peak_bytes
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models.families import family_of
+from fp8jax_train.models.costs import kernel_weights
 from pallas_kernels import h100
 
 DEVICES = 8
@@ -71,7 +71,7 @@ def measure(*keys: str) -> dict[str, Any]:
     return {
         "gemms": len(found),
         "overlapped": [name for name, overlaps in found if overlaps],
-        "wire_bytes_per_weight": round(wire_bytes(hlo) / family_of(config.model).block_weights, 2),
+        "wire_bytes_per_weight": round(wire_bytes(hlo) / (kernel_weights(config.model) / config.model.layers), 2),
         "peak_gb": round(peak_bytes(compiled) / 1e9, 2),
     }
 

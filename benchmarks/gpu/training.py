@@ -8,7 +8,8 @@ import numpy as np
 from fp8jax._backends.gemm_search import attempt
 from fp8jax._backends.timing import seconds_each
 from train.config import Config, DataConfig, GuardConfig, ModelConfig, PrecisionConfig
-from train.models import family_of
+from train.data.batch import Batch
+from train.models.costs import flops_per_token
 from train.parallel.mesh import make_mesh
 from train.run.step import abstract_step, initial_state
 
@@ -56,8 +57,9 @@ def step(small: bool, recipe: str, watched: bool = False, model: str = "8B", tun
 
     def results() -> Iterator[Result]:
         compiled, state = lowered.compile(), initial_state(config, make_mesh(config, [device]))
-        windows = np.random.default_rng(0).integers(config.model.vocab_size, size=arguments[1].shape, dtype=np.int32)
-        batch, losses = jax.device_put(windows, arguments[1].sharding), []
+        template = arguments[1].tokens
+        windows = np.random.default_rng(0).integers(config.model.vocab_size, size=template.shape, dtype=np.int32)
+        batch, losses = jax.device_put(Batch(windows), template.sharding), []
 
         def one_step() -> jax.Array:
             nonlocal state
@@ -80,7 +82,7 @@ def step(small: bool, recipe: str, watched: bool = False, model: str = "8B", tun
                 "last_loss": {name: float(losses[-1])},
                 "blocks": config.model.layers,
                 "tokens": tokens,
-                "flops": tokens * family_of(config.model).flops_per_token(config.data.seq_len),
+                "flops": tokens * flops_per_token(config.model, config.data.seq_len),
             },
         )
         yield work, {"profile": {name: attempt(profile, one_step)}}

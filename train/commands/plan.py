@@ -5,20 +5,18 @@ import dataclasses
 import json
 import math
 import shutil
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import jax
 import typer
 
 from ..config import Config, choice
 from ..config.load import load_config
 from ..errors import UserError
-from ..models.families import family_of
+from ..models.costs import flops_per_token, weight_count
+from ..parallel.mesh import MeshShape, mesh_shape
 from ..run.footprint import Footprint, device_gemms, largest_batch, serving_memory, training_memory
 from .options import ConfigName, Overrides
-
-if TYPE_CHECKING:
-    import jax
 
 
 class Gpu(NamedTuple):
@@ -34,7 +32,7 @@ _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 def plan(
     config: ConfigName,
     overrides: Overrides = None,
-    gpu: Annotated[str, typer.Option("--gpu", "--card", help=f"One of {', '.join(GPUS)}.")] = "h100",
+    gpu: Annotated[str, typer.Option(help=f"One of {', '.join(GPUS)}.")] = "h100",
     devices: Annotated[int | None, typer.Option(min=1, max=2**30, help="Default: the fewest that fit.")] = None,
     tokens: Annotated[str | None, typer.Option(help="Tokens to train on, as in 300B or 1e12.")] = None,
     price: Annotated[str | None, typer.Option(help="Of one GPU-hour.")] = None,
@@ -44,18 +42,14 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Memory, batch size, time and cost of a config, in BF16 and in FP8. It needs no GPU."""
-    from ..parallel.mesh import mesh_shape
-
     if use_compiler and not shutil.which("nvidia-smi"):  # With no driver, the CUDA plugin loads only if it goes unused.
-        import jax
-
         jax.config.update("jax_platforms", jax.config.jax_platforms or "cpu")
     chosen = GPUS[name := choice("--gpu", gpu, list(GPUS))]
     columns = _bf16_and_fp8(load_config(config, overrides or ()))
     fp8 = columns["fp8"]
     count = devices or _fewest_devices(fp8, chosen.capacity)
     shape = mesh_shape(fp8, count)
-    report: dict[str, Any] = {"card": name, "mesh": shape, "weights": family_of(fp8.model).weight_count()}
+    report: dict[str, Any] = {"gpu": name, "mesh": vars(shape), "weights": weight_count(fp8.model)}
     if tokens is not None:
         report["estimate"] = _estimate(fp8, chosen, count, tokens, price, throughput, utilization)
     elif price is not None or throughput is not None:
@@ -65,24 +59,24 @@ def plan(
     print(json.dumps(report, indent=1) if as_json else _as_text(report, fp8))
 
 
-def compile_step(config: Config, devices: int, b200: bool = False) -> "jax.stages.Compiled":
+def compile_step(config: Config, devices: int, b200: bool = False) -> jax.stages.Compiled:
     from pallas_kernels import h100
 
     from ..run.step import abstract_step
 
     try:
-        absent = h100.devices(devices, b200=True) if b200 else h100.devices(devices)
+        targets = h100.devices(devices, b200=True) if b200 else h100.devices(devices)
     except (RuntimeError, ValueError) as error:
         raise UserError(str(error)) from error
-    step, arguments = abstract_step(config, absent)
+    step, arguments = abstract_step(config, targets)
     # With no GPU to tune on, XLA would give every 16-bit GEMM to Triton. Beside one it mostly picks cuBLAS.
     return step.lower(*arguments).compile({"xla_gpu_enable_triton_gemm": False})
 
 
-def peak_bytes(compiled: "jax.stages.Compiled") -> int:
-    found: Any = compiled.memory_analysis()
-    inputs = found.argument_size_in_bytes - found.alias_size_in_bytes
-    return inputs + found.temp_size_in_bytes + found.output_size_in_bytes
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    memory: Any = compiled.memory_analysis()
+    inputs = memory.argument_size_in_bytes - memory.alias_size_in_bytes
+    return inputs + memory.temp_size_in_bytes + memory.output_size_in_bytes
 
 
 def _bf16_and_fp8(config: Config) -> dict[str, Config]:
@@ -97,8 +91,6 @@ def _bf16_and_fp8(config: Config) -> dict[str, Config]:
 
 def _fewest_devices(config: Config, capacity: float) -> int:
     """The first power of two that fits, for the axis of size -1; if none does, the largest that divides the work."""
-    from ..parallel.mesh import mesh_shape
-
     sizes = dataclasses.astuple(config.mesh)
     best = fixed = max(math.prod(size for size in sizes if size != -1), 1)
     for count in (fixed * 2**power for power in range(20 if -1 in sizes else 0)):
@@ -112,10 +104,10 @@ def _fewest_devices(config: Config, capacity: float) -> int:
     return best
 
 
-def _column(config: Config, shape: Sequence[int], gpu: Gpu, use_compiler: bool) -> dict[str, Any]:
+def _column(config: Config, shape: MeshShape, gpu: Gpu, use_compiler: bool) -> dict[str, Any]:
     column: dict[str, Any] = {part: round(size) for part, size in vars(training_memory(config, shape)).items()}
     if use_compiler:
-        column["compiled_peak"] = peak_bytes(compile_step(config, math.prod(shape), gpu is GPUS["b200"]))
+        column["compiled_peak"] = peak_bytes(compile_step(config, shape.devices, gpu is GPUS["b200"]))
     served, cache = serving_memory(config.model, config.data.seq_len, fp8=config.precision.recipe != "bf16")
     return column | {
         "fits": column.get("compiled_peak", column["peak"]) <= gpu.capacity,
@@ -125,7 +117,7 @@ def _column(config: Config, shape: Sequence[int], gpu: Gpu, use_compiler: bool) 
     }
 
 
-def _gaining_layers(config: Config, shape: Sequence[int]) -> dict[str, bool]:
+def _gaining_layers(config: Config, shape: MeshShape) -> dict[str, bool]:
     from fp8jax._backends.call import gains_from_fp8
 
     return {name.rpartition("/")[2]: gains_from_fp8(*gemm) for name, gemm in device_gemms(config, shape).items()}
@@ -140,7 +132,7 @@ def _estimate(
         share = _number("--utilization", utilization)
         if share > 2:  # FP8's peak is twice BF16's
             raise UserError(f"--utilization must be a share, as in 40% or 0.4, not {utilization!r}.")
-        rate = share * gpu.bf16_flops * devices / family_of(config.model).flops_per_token(config.data.seq_len)
+        rate = share * gpu.bf16_flops * devices / flops_per_token(config.model, config.data.seq_len)
         basis = f"{share:.0%} of the GPU's BF16 peak"
     hours = _number("--tokens", tokens) / rate / 3600
     cost = None if price is None else hours * devices * _number("--price", price.strip().lstrip("$€£"))
@@ -160,8 +152,6 @@ def _number(option: str, text: str) -> float:
 
 
 def _as_text(report: dict[str, Any], config: Config) -> str:
-    from ..parallel.mesh import describe
-
     def row(label: str, key: str) -> str:
         values = report["bf16"][key], report["fp8"][key]
         if key == "fits":
@@ -170,19 +160,18 @@ def _as_text(report: dict[str, Any], config: Config) -> str:
             cells = [f"{value:,}" if key == "largest_batch" else f"{value / 1e9:,.2f} GB" for value in values]
         return f"  {label:44}{cells[0]:>12}{cells[1]:>12}"
 
-    data, fsdp, tensor = report["mesh"]
+    shape = MeshShape(**report["mesh"])
     optim, narrow = config.optim, [name for name, gains in report["gains_from_fp8"].items() if not gains]
     lines = [
-        f"{report['weights'] / 1e9:,.3g}B weights on {data * fsdp * tensor} × {report['card'].upper()} "
-        f"({describe(config, report['mesh'])}), "
-        f"{config.data.batch_size} × {config.data.seq_len} tokens a step",
+        f"{report['weights'] / 1e9:,.3g}B weights on {shape.devices} × {report['gpu'].upper()} "
+        f"({shape}), {config.data.batch_size} × {config.data.seq_len} tokens a step",
         f"FP8: {config.precision.recipe}, {optim.master_weights} master weights, {optim.moments} moments. "
         "BF16: fp32 master weights and moments.",
         f"\n{'Training, on each device':46}{'BF16':>12}{'FP8':>12}",
         *(row(field.name.replace("_", " "), field.name) for field in dataclasses.fields(Footprint)[:-1]),
         row("peak, by formula (parts overlap)", "peak"),
         *([row("peak, read from the compiler", "compiled_peak")] if "compiled_peak" in report["fp8"] else []),
-        row(f"fits in {GPUS[report['card']].capacity / 1e9:.0f} GB", "fits"),
+        row(f"fits in {GPUS[report['gpu']].capacity / 1e9:.0f} GB", "fits"),
         row("largest batch that fits, by formula", "largest_batch"),
         "\nServing, on all devices together",
         row("weights", "serving_weights"),

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UserError
-from .layers import ExpertsConfig, LayerConfig
-from .precision import PrecisionConfig
+from .layers import ExpertsConfig
+from .layers import LayerConfig as LayerConfig
+from .precision import PrecisionConfig as PrecisionConfig
 from .values import INT32_MAX, one_of, validated, within
 from .values import choice as choice
 

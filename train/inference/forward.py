@@ -10,7 +10,8 @@ from ..config import ModelConfig
 from ..models.cache import Cache, cached_attention, empty_cache
 from ..models.decoder import Decoder
 from ..models.layers.attention import causal_attention
-from ..models.layers.block import Block, Gains
+from ..models.layers.basics import Gains
+from ..models.layers.block import Block
 from ..models.layers.vocabulary import cross_entropy
 
 _BATCH_TOKENS = 2048

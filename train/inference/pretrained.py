@@ -24,7 +24,8 @@ from ..hf.location import read_json
 from ..hf.source import HuggingFaceSource
 from ..models.decoder import Decoder
 from ..models.families import family_of
-from ..models.layers.block import DTYPES, Block
+from ..models.layers.basics import DTYPES
+from ..models.layers.block import Block
 from ..models.weights import Reader, weight_name
 from ..parallel.mesh import one_device_mesh
 from ..run.sources import RunSource, open_source
@@ -110,7 +111,7 @@ class Pretrained:
 
     @functools.cached_property
     def _empty_block(self) -> Block:
-        return self._template(lambda config: self.family.block(config, nnx.Rngs(0)))
+        return self._template(lambda config: Block(config, config.model.layer_configs[0], nnx.Rngs(0)))
 
     def _placed(self, array: np.ndarray, spec: PartitionSpec | None = None) -> jax.Array:
         return jax.device_put(array, NamedSharding(self.mesh, spec or PartitionSpec()))

@@ -9,9 +9,8 @@ from jax.sharding import PartitionSpec
 import fp8jax
 
 from ..config import ModelConfig
-from .families import family_of
 from .layers.attention import rotate, score_scale, split_heads, visible
-from .layers.block import DTYPES, Gains
+from .layers.basics import DTYPES, Gains
 
 
 class Entries(NamedTuple):
@@ -38,7 +37,7 @@ class Cache(NamedTuple):
 
 def empty_cache(config: ModelConfig, batch: int, length: int, fp8: bool) -> Cache:
     def entries() -> Entries:
-        shape = (batch, length, *family_of(config).cache_shape)
+        shape = (batch, length, *config.cache_shape)
         data = jnp.zeros(shape, fp8jax.E4M3 if fp8 else DTYPES[config.dtype])
         return Entries(data, jnp.zeros((*shape[:-1], 1), jnp.bfloat16) if fp8 else None)
 

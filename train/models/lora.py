@@ -16,7 +16,7 @@ from ..config import Config
 from ..parallel.mesh import BATCH, abstract_on
 from .decoder import Decoder
 from .families import family_of
-from .layers.block import DTYPES, normal
+from .layers.basics import DTYPES, normal
 from .weights import Reader, weight_reader
 
 

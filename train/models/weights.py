@@ -1,6 +1,5 @@
 """A model's weights by name, one layer at a time: out of a `Decoder`, and into a new one."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +20,6 @@ from .decoder import Decoder
 # decoder's layout, or None if there is no such weight. Layers are named one by one, even for a scanned model.
 Reader = Callable[[str], Any]
 
-_STACK = "stacks/0/"
-
 
 def weight_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value")
@@ -36,14 +33,23 @@ def abstract_model(config: Config, mesh: Mesh) -> Decoder:
     return abstract_on(mesh, lambda: Decoder(config, jax.random.key(0)))
 
 
+def _layer_names(model: Decoder, name: str) -> list[str]:
+    """The name of each layer's part of the stacked weight `name`. The list is empty if the weight is not stacked."""
+    if not name.startswith("stacks/"):
+        return []
+    _, stack, within_block = name.split("/", 2)
+    return [f"blocks/{index}/{within_block}" for index in model.stack_layers[int(stack)]]
+
+
 def weight_reader(model: Decoder) -> Reader:
     """Gives `model`'s weights by name, in the same way whether or not it is scanned."""
     weights = {weight_name(path): array for path, array in jax.tree.leaves_with_path(nnx.state(model, nnx.Param))}
+    stacked = {layer: (name, at) for name in weights for at, layer in enumerate(_layer_names(model, name))}
 
     def read(name: str) -> Any:
-        layer = re.fullmatch(r"blocks/(\d+)/(.*)", name)
-        if layer and model.config.scan and int(layer[1]) < model.config.layers and _STACK + layer[2] in weights:
-            return weights[_STACK + layer[2]][int(layer[1])]
+        if name in stacked:
+            stack, offset = stacked[name]
+            return weights[stack][offset]
         return weights.get(name)
 
     return read
@@ -51,7 +57,7 @@ def weight_reader(model: Decoder) -> Reader:
 
 def load_model(config: Config, mesh: Mesh, read: Reader) -> Decoder:
     """The model of `config` with the weights that `read` gives. Each goes to its shards before the next is read."""
-    recipe = config.precision.build_recipe()
+    recipe, template = config.precision.build_recipe(), abstract_model(config, mesh)
 
     def fetch(name: str, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec) -> jax.Array:
         array, sharding = read(name), NamedSharding(mesh, spec)
@@ -67,10 +73,9 @@ def load_model(config: Config, mesh: Mesh, read: Reader) -> Decoder:
         name, spec = weight_name(path), leaf.sharding.spec
         if name.endswith("fp8_scales"):
             return jnp.broadcast_to(fp8jax.init_state(recipe).fp8_scales, leaf.shape, out_sharding=spec)
-        if not name.startswith(_STACK):
+        if not (names := _layer_names(template, name)):
             return fetch(name, leaf.shape, leaf.dtype, spec)
-        names = [f"blocks/{index}/{name.removeprefix(_STACK)}" for index in range(leaf.shape[0])]
         return jnp.stack([fetch(name, leaf.shape[1:], leaf.dtype, PartitionSpec(*spec[1:])) for name in names])
 
     with jax.set_mesh(mesh):
-        return jax.tree.map_with_path(load, abstract_model(config, mesh))
+        return jax.tree.map_with_path(load, template)

@@ -17,12 +17,12 @@ from ..data.batch import Batch
 from ..data.dataset import Dataset
 from ..errors import RunStopped, UserError
 from ..hf.source import HuggingFaceSource
+from ..models.costs import weight_count
 from ..models.decoder import ATTENTION, HEAD, Decoder, kept_in_bf16, layer_names
-from ..models.families import family_of
 from ..models.layers.block import Balance
 from ..models.weights import load_model
 from ..parallel import hosts
-from ..parallel.mesh import describe, make_mesh, mesh_shape
+from ..parallel.mesh import make_mesh, mesh_shape
 from .folder import RunFolder
 from .footprint import check_fits
 from .guard import Guard, GuardState, StepResult
@@ -171,10 +171,10 @@ class Trainer:
         config, (done, memory) = self.config, self.load_state()
         self.guard.memory, self.dataset = GuardState(**memory), self.inputs.dataset(self.stage)
         self._fingerprint = self.dataset.fingerprint()
-        weights = family_of(config.model).weight_count()
+        weights = weight_count(config.model)
         self.display.say(
             f"{weights / 1e6:,.2f}M weights, {config.precision.recipe}, {self.dataset.tokens:,} tokens, "
-            f"{jax.devices()[0].device_kind} ({describe(config, mesh_shape(config, self.mesh.size))})"
+            f"{jax.devices()[0].device_kind} ({mesh_shape(config, self.mesh.size)})"
         )
         self._describe_data(self.dataset)
         if 0 < done < config.steps:

@@ -13,8 +13,8 @@ from jax import lax
 import fp8jax
 
 from ..config import Config, ModelConfig
-from ..models.families import family_of
-from ..models.layers.block import DTYPES
+from ..models.layers.basics import DTYPES
+from ..models.layers.projections import PROJECTIONS, split
 from ..models.weights import is_matrix, weight_name
 
 _ADAM_RMS = 0.2  # The size of a typical update of Adam's (arXiv 2502.16982).
@@ -37,35 +37,35 @@ def learning_rate(config: Config, start: int = 0) -> optax.Schedule:
     return lambda count: schedule(count - start)
 
 
-def _projection(path: jax.tree_util.KeyPath, model: ModelConfig) -> str | None:
+def _projection(path: jax.tree_util.KeyPath) -> str | None:
     """The projection whose kernel lies at `path`, if one does."""
     name = weight_name(path).split("/", 2)[-1]
-    return next((known for known in family_of(model).projections if name == f"{known}/kernel"), None)
+    return next((known for known in PROJECTIONS if name == f"{known}/kernel"), None)
 
 
 def _orthogonalized(matrices: jax.Array, dtype: Any) -> jax.Array:
-    """Of [count, in, out]. Optax's Muon with no momentum is its Newton-Schulz iteration alone."""
+    """Orthogonalizes [count, in, out]. Optax's Muon with no momentum is its Newton-Schulz iteration alone."""
     layout = optax.contrib.MuonDimensionNumbers(1, 2)
     tx = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=lambda _: layout)
-    # A float32 norm first: the iteration's own adds 1e-8, which would shrink a small gradient.
+    # Normalize in float32 first. Optax adds 1e-8 to the norm, which would shrink a small gradient.
     norms = jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True)
     unit = (matrices / jnp.where(norms > 0, norms, 1)).astype(dtype)
-    found: Any = tx.update(unit, tx.init(unit))[0]
-    return found.astype(jnp.float32) * (_ADAM_RMS * math.sqrt(max(matrices.shape[1:])))
+    result: Any = tx.update(unit, tx.init(unit))[0]
+    return result.astype(jnp.float32) * (_ADAM_RMS * math.sqrt(max(matrices.shape[1:])))
 
 
 def _orthogonalized_stack(stack: jax.Array, projection: str, model: ModelConfig) -> jax.Array:
-    """Each matrix of [layers, *kernel] alone. Devices trade their shards for whole layers, and so share the work."""
-    spec, family = jax.typeof(stack).sharding.spec, family_of(model)
-    lead = 1 + (projection in family.routed)  # A device's experts count as layers.
-    sharded = [(axis, dim) for dim, axis in enumerate(tuple(spec)[lead:], 1) if axis is not None]
-    # The family knows which columns of a fused kernel are each of its matrices.
-    numbered = np.arange(math.prod(stack.shape[lead + 1 :])).reshape((1,) * lead + stack.shape[lead + 1 :])
-    columns = [part.ravel() for part in family.split(projection, numbered)]
+    """Orthogonalizes each matrix of [layers, *kernel]. Devices trade shards for whole layers, to divide the work."""
+    spec, kernel_rank = jax.typeof(stack).sharding.spec, 3 if projection == "mlp/gate_up" else 2
+    batch_rank = stack.ndim - kernel_rank  # Layers, and any experts. A device treats its experts as more layers.
+    sharded = [(axis, dim) for dim, axis in enumerate(tuple(spec)[batch_rank:], 1) if axis is not None]
+    # Splitting the column numbers tells which columns of a fused kernel belong to each matrix.
+    outputs = stack.shape[batch_rank + 1 :]
+    columns = [part.ravel() for part in split(model, projection, np.arange(math.prod(outputs)).reshape(1, *outputs))]
 
     @jax.shard_map(in_specs=spec, out_specs=spec, check_vma=False)
     def on_shard(shard: jax.Array) -> jax.Array:
-        layers = len(x := shard.reshape(-1, *shard.shape[lead:]))
+        layers = len(x := shard.reshape(-1, *shard.shape[batch_rank:]))
         spare = -layers % math.prod(lax.axis_size(axis) for axis, _ in sharded)
         x = jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1))
         for axis, dim in sharded:
@@ -81,7 +81,7 @@ def _orthogonalized_stack(stack: jax.Array, projection: str, model: ModelConfig)
 
 
 def orthogonalize(model: ModelConfig) -> optax.GradientTransformation:
-    """For the blocks' kernels. The result has the size of Adam's, so both take one learning rate."""
+    """Muon's step for the blocks' kernels. Its updates are as large as Adam's, so both take one learning rate."""
 
     def all_layers(kernels: Sequence[jax.Array], projection: str) -> list[jax.Array]:
         if model.scan:
@@ -89,11 +89,11 @@ def orthogonalize(model: ModelConfig) -> optax.GradientTransformation:
         return list(jnp.unstack(_orthogonalized_stack(jnp.stack(kernels), projection, model)))
 
     def update(updates: Any, _: Any) -> Any:
-        alike: dict[Any, list[jax.Array]] = {}
+        groups: dict[tuple[Any, tuple[int, ...]], list[jax.Array]] = {}
         for path, kernel in jax.tree.leaves_with_path(updates):
-            alike.setdefault(_projection(path, model), []).append(kernel)
-        done = {projection: iter(all_layers(kernels, projection)) for projection, kernels in alike.items()}
-        return jax.tree.map_with_path(lambda path, _: next(done[_projection(path, model)]), updates)
+            groups.setdefault((_projection(path), kernel.shape), []).append(kernel)
+        done = {group: iter(all_layers(kernels, group[0])) for group, kernels in groups.items()}
+        return jax.tree.map_with_path(lambda path, kernel: next(done[_projection(path), kernel.shape]), updates)
 
     return optax.stateless(update)
 
@@ -106,7 +106,7 @@ def make_optimizer(config: Config, start: int = 0) -> optax.GradientTransformati
         muon = optax.chain(optax.trace(optim.momentum, True, dtype), orthogonalize(config.model))
 
         def labels(weights: Any) -> Any:
-            return jax.tree.map_with_path(lambda at, _: "muon" if _projection(at, config.model) else "adam", weights)
+            return jax.tree.map_with_path(lambda at, _: "muon" if _projection(at) else "adam", weights)
 
         direction = optax.partition({"adam": direction, "muon": muon}, labels)
 

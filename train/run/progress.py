@@ -11,8 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ..config import Config
 from ..console import console, say
+from ..models.costs import flops_per_token
 from ..models.decoder import layer_names
-from ..models.families import family_of
 from .guard import FIGURES, TENSORS, StepResult
 
 
@@ -27,7 +27,7 @@ class Meter:
     """Throughput between two logged steps. Time spent compiling, evaluating and saving is left out."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._flops_per_token = config, family_of(config.model).flops_per_token(config.data.seq_len)
+        self._config, self._flops_per_token = config, flops_per_token(config.model, config.data.seq_len)
         self._seconds, self._steps = 0.0, 0
         self._last: float | None = None
 

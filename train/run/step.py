@@ -16,13 +16,13 @@ import fp8jax
 from ..config import Config
 from ..data.batch import Batch
 from ..models.decoder import Decoder, fp8_parts, kept_in_bf16, with_bf16, with_prepared_weights
-from ..models.layers.block import Balance
+from ..models.layers.block import Balance, Block
 from ..models.lora import trained, with_adapters
 from ..models.weights import abstract_model
 from ..parallel.mesh import TOKENS, abstract_on, make_mesh
 from .optimizer import learning_rate, make_optimizer
 
-# XLA turns this scheduler on by itself only for some GPUs, and some kinds of collective.
+# XLA turns the latency-hiding scheduler on by itself only for some GPUs and some collectives.
 OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
 
@@ -41,7 +41,7 @@ class StepOutput(NamedTuple):
     balance: Balance | None = None
 
 
-def _on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
+def _jit_on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
     """`function` under `jax.jit`, traced on `mesh` whatever mesh the caller has set."""
 
     @functools.wraps(function)
@@ -75,20 +75,21 @@ def _loss_and_gradients(config: Config, model: Decoder, batch: Batch, bf16: Coll
     trainable, count = (trained(config), fp8jax.nnx.Scales), config.optim.microbatches
     graph, weights, *fixed = nnx.split(model, trainable, ...)
 
-    def arranged(weights: nnx.State) -> Decoder:
+    def cut_by_precision(weights: nnx.State) -> Decoder:
         return with_bf16(nnx.merge(graph, weights, *fixed), bf16)
 
     def objective(model: Decoder, part: Batch) -> tuple[jax.Array, Any]:
-        found = model.loss_and_balance(part, config.optim.z_loss, None if count == 1 else batch.count / count)
-        loss, balance = found if count == 1 else jax.tree.map(lambda x: x / count, found)
+        result = model.loss_and_balance(part, config.optim.z_loss, None if count == 1 else batch.count / count)
+        loss, balance = result if count == 1 else jax.tree.map(lambda x: x / count, result)
         return loss if balance is None else loss + config.optim.balance_loss * balance.loss.mean(), (loss, balance)
 
     if count == 1:
-        return jax.grad(lambda of: objective(arranged(of), batch), has_aux=True)(weights)[::-1]
+        return jax.grad(lambda of: objective(cut_by_precision(of), batch), has_aux=True)(weights)[::-1]
 
     # Cutting a stack is linear, so its transpose joins the pieces' gradients once, after the loop.
-    _, join = jax.vjp(lambda of: nnx.state(arranged(of), trainable), weights)
-    prepared = arranged(weights) if config.lora.rank else with_prepared_weights(arranged(weights))
+    _, join = jax.vjp(lambda of: nnx.state(cut_by_precision(of), trainable), weights)
+    prepared = cut_by_precision(weights)
+    prepared = prepared if config.lora.rank else with_prepared_weights(prepared)
     prepared_graph, pieces, *quantized = nnx.split(prepared, trainable, ...)
 
     def accumulate(total: Any, microbatch: Batch) -> tuple[Any, Any]:
@@ -97,17 +98,17 @@ def _loss_and_gradients(config: Config, model: Decoder, batch: Batch, bf16: Coll
 
         return fp8jax.accumulate(jax.grad(of_pieces, has_aux=True), has_aux=True)(total, pieces)
 
-    gradients, found = jax.lax.scan(accumulate, optax.tree.zeros_like(pieces, jnp.float32), batch.microbatches(count))
-    return jax.tree.map(lambda x: x.sum(0), found), join(optax.tree.cast_like(gradients, pieces))[0]
+    gradients, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(pieces, jnp.float32), batch.microbatches(count))
+    return jax.tree.map(lambda x: x.sum(0), losses), join(optax.tree.cast_like(gradients, pieces))[0]
 
 
 def _health(gradients: Decoder) -> jax.Array:
-    def tallies(block: Any) -> jax.Array:
-        names = fp8_parts(gradients)
-        return jnp.stack([block.projection(name).fp8_scales[...] for name in names], axis=-3)
+    def tallies(block: Block) -> jax.Array:
+        stacked = jnp.stack([block.projection(name).fp8_scales[...] for name in fp8_parts(block)], axis=-3)
+        return stacked.reshape(-1, *stacked.shape[-2:])
 
-    stacked = jnp.stack([tallies(block) for block in (*gradients.blocks, *gradients.stacks)])
-    (health,) = fp8jax.health({"fp8_scales": stacked.reshape(-1, *stacked.shape[-2:])}).values()
+    of_all_layers = jnp.concatenate([tallies(block) for block in (*gradients.blocks, *gradients.stacks)])
+    (health,) = fp8jax.health({"fp8_scales": of_all_layers}).values()
     return jnp.stack(health, axis=-1)
 
 
@@ -123,10 +124,10 @@ def _updated(
     updates, optimizer = make_optimizer(config, start).update(gradients, state.optimizer, weights)
     new = optax.apply_updates(weights, updates), optimizer
     if config.guard.enabled:
-        # A finite norm vouches for every gradient, which `skip_nonfinite` would check again, one by one.
+        # A finite norm means that every gradient is finite, so `skip_nonfinite` need not check each again.
         halted |= ~jnp.isfinite(loss + grad_norm)
         new = jax.tree.map(functools.partial(jnp.where, halted), (weights, state.optimizer), new)
-        tallies = jax.tree.map(lambda tally: jnp.where(halted, 0, tally), tallies)  # An empty tally enters nothing.
+        tallies = jax.tree.map(lambda tally: jnp.where(halted, 0, tally), tallies)  # Zeros leave the history as it is.
     model = nnx.merge(graph, new[0], fp8jax.update_state(scales, tallies), fixed)
     return TrainState(model, new[1], halted), grad_norm, health
 
@@ -138,15 +139,15 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
     """
     kept = kept_in_bf16(config) if bf16 is None else bf16
 
-    def train_step(state: TrainState, batch: Batch | jax.Array) -> tuple[TrainState, StepOutput]:
-        (loss, balance), gradients = _loss_and_gradients(config, state.model, Batch.of(batch), kept)
+    def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepOutput]:
+        (loss, balance), gradients = _loss_and_gradients(config, state.model, batch, kept)
         (_, updates_so_far), *_ = optax.tree.get_all_with_path(state.optimizer, "count")
         rate = jnp.asarray(learning_rate(config, start)(updates_so_far))
         state, grad_norm, health = _updated(config, start, state, loss, gradients)
         return state, StepOutput(loss, grad_norm, rate, health, balance)
 
     is_on_gpus = mesh.size > 1 and mesh.devices.flat[0].platform == "gpu"
-    return _on(mesh, train_step, donate_argnums=0, compiler_options=OVERLAP if is_on_gpus else None)
+    return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=OVERLAP if is_on_gpus else None)
 
 
 def make_eval_step(mesh: Mesh, bf16: Collection[str], microbatches: int = 1) -> Any:
@@ -156,7 +157,7 @@ def make_eval_step(mesh: Mesh, bf16: Collection[str], microbatches: int = 1) -> 
         loss = functools.partial(with_bf16(model, bf16).loss, count=batch.count / microbatches)
         return jax.lax.map(loss, batch.microbatches(microbatches)).mean(), batch.count
 
-    return _on(mesh, eval_step)
+    return _jit_on(mesh, eval_step)
 
 
 def backends(config: Config, mesh: Mesh) -> dict[str, str]:
@@ -165,11 +166,11 @@ def backends(config: Config, mesh: Mesh) -> dict[str, str]:
     pieces = config.mesh.context
     shape = (config.data.batch_size * pieces // config.optim.microbatches, config.data.seq_len // pieces)
     tokens = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, TOKENS))
-    rows = fp8jax.explain(_on(mesh, Decoder.hidden), abstract_model(one, mesh), tokens)
+    rows = fp8jax.explain(_jit_on(mesh, Decoder.hidden), abstract_model(one, mesh), tokens)
     return {row.backend: row.why for row in rows if row.recipe is not None}
 
 
-def abstract_step(config: Config, devices: Sequence[jax.Device]) -> tuple[Any, tuple[TrainState, Any]]:
+def abstract_step(config: Config, devices: Sequence[jax.Device]) -> tuple[Any, tuple[TrainState, Batch]]:
     """The train step and its arguments as shapes: `step.lower(*arguments).compile()` needs no data or real device."""
     mesh, pieces, masked = make_mesh(config, devices), config.mesh.context, config.data.mask_documents
 
@@ -177,7 +178,6 @@ def abstract_step(config: Config, devices: Sequence[jax.Device]) -> tuple[Any, t
         shape = (config.data.batch_size * pieces, config.data.seq_len // pieces + extra)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, TOKENS))
 
-    batch = rows(jnp.int32, 1)
-    if masked or pieces > 1:
-        batch = Batch(batch, rows(bool) if masked else None, rows(jnp.int32) if masked else None, pieces)
+    masks = {"counted": rows(bool), "documents": rows(jnp.int32)} if masked else {}
+    batch = Batch(tokens=rows(jnp.int32, 1), **masks, pieces=pieces)
     return make_train_step(config, mesh), (abstract_state(config, mesh), batch)

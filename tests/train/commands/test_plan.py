@@ -6,7 +6,7 @@ import pytest
 from fp8jax_train.cli import main
 from fp8jax_train.config.load import load_config
 from fp8jax_train.models.cache import empty_cache
-from fp8jax_train.parallel.mesh import one_device_mesh
+from fp8jax_train.parallel.mesh import MeshShape, one_device_mesh
 from fp8jax_train.run.footprint import training_memory
 from fp8jax_train.run.step import abstract_state
 
@@ -33,7 +33,7 @@ def test_the_shipped_configs_have_llamas_weight_counts(capsys, name, weights):
 @pytest.mark.parametrize("keys", [[], ["optim.moments=fp8", "optim.master_weights=bf16"]])
 def test_stored_parts_equal_the_real_state(keys):
     config = load_config("llama3-8b", keys)
-    state, found = abstract_state(config, one_device_mesh()), training_memory(config, (1, 1, 1))
+    state, found = abstract_state(config, one_device_mesh()), training_memory(config, MeshShape())
     for tree, expected in ((state.model, found.master_copy), (state.optimizer, found.optimizer)):
         assert sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(tree)) == pytest.approx(expected, rel=1e-3)
 
@@ -52,6 +52,11 @@ def test_days_and_cost_follow_from_a_throughput(capsys):
     assert "Estimate, from the throughput" in plan(capsys, "llama3-8b", *options)[1]
 
 
+def test_the_json_names_the_gpu_and_each_axis(capsys):
+    found = report(capsys, "tiny-moe", "mesh.expert=2", "--devices", "8", "--gpu", "H200")
+    assert (found["gpu"], found["mesh"]) == ("h200", {"data": 1, "fsdp": 4, "tensor": 1, "context": 1, "expert": 2})
+
+
 def test_narrow_layers_are_named(capsys):
     assert "Too small to gain from FP8, by estimate: qkv, out, gate_up, down" in plan(capsys, "tiny")[1]
 
@@ -59,7 +64,7 @@ def test_narrow_layers_are_named(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--card", "a100"], "h100, h100-nvl, h200"),
+        (["--gpu", "a100"], "h100, h100-nvl, h200"),
         (["--tokens", "many"], "positive number"),
         (["--tokens", "1T", "--utilization", "40"], "as in 40%"),
         (["--price", "2"], "--tokens"),

@@ -119,7 +119,6 @@ def bomb(first, template):
     return [f"&a0 {first}", *(f"&a{i} " + template.format(", ".join([f"*a{i - 1}"] * 9)) for i in range(1, 30))]
 
 
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [

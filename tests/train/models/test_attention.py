@@ -5,8 +5,8 @@ import pytest
 
 from fp8jax_train.data.batch import Batch
 from fp8jax_train.errors import UserError
+from fp8jax_train.models.costs import flops_per_token
 from fp8jax_train.models.decoder import Decoder
-from fp8jax_train.models.families import family_of
 from fp8jax_train.models.layers import attention
 from fp8jax_train.models.weights import load_model, weight_reader
 from fp8jax_train.parallel.mesh import TOKENS, make_mesh
@@ -37,7 +37,7 @@ def on_one_device():
     config = small.config(*GEMMA, *EXACT)
     with jax.set_mesh(make_mesh(config, jax.devices("cpu")[:1])):
         weights = weight_reader(jax.device_get(jax.jit(lambda: Decoder(config, jax.random.key(0)))()))
-    return weights, loss_and_gradients(config, 1, weights, ROWS)
+    return weights, loss_and_gradients(config, 1, weights, Batch(ROWS))
 
 
 @pytest.mark.parametrize("max_scores", [attention.MAX_SCORES, 64])
@@ -53,7 +53,7 @@ def test_windows_and_norms_are_the_same_scanned_masked_and_split(max_scores, on_
 
 def test_a_window_counts_only_the_scores_that_it_keeps():
     def flops(*keys):
-        return family_of(small.config(*keys).model).flops_per_token(1024)
+        return flops_per_token(small.config(*keys).model, 1024)
 
     hidden = np.tril(np.ones((1024, 1024)), -128).sum() / 1024
     assert flops() - flops("model.window=128") == pytest.approx(3 * 2 * 2 * hidden * 32, rel=2e-3)

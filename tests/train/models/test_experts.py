@@ -4,8 +4,10 @@ import pytest
 
 import fp8jax
 from fp8jax_train.config.load import load_config
+from fp8jax_train.data.batch import Batch
 from fp8jax_train.errors import UserError
-from fp8jax_train.models.families import family_of
+from fp8jax_train.models.costs import active_weights, weight_count
+from fp8jax_train.models.layers.projections import PROJECTIONS
 from fp8jax_train.models.weights import weight_reader
 from fp8jax_train.parallel.mesh import TOKENS, make_mesh
 from fp8jax_train.run.loop import train
@@ -24,7 +26,7 @@ def steps(devices, *keys):
     mesh, outputs = make_mesh(config, jax.devices("cpu")[:devices]), []
     state, step = initial_state(config, mesh), make_train_step(config, mesh)
     for _ in range(3):
-        state, output = step(state, jax.device_put(ROWS, jax.NamedSharding(mesh, TOKENS)))
+        state, output = step(state, jax.device_put(Batch(ROWS), jax.NamedSharding(mesh, TOKENS)))
         outputs.append(jax.device_get(output))
     return outputs, weight_reader(jax.device_get(state.model))
 
@@ -65,12 +67,12 @@ def test_the_balance_loss_evens_the_loads_and_stays_out_of_the_logged_loss():
 
 def test_qwen3_30b_has_the_published_sizes_and_runs_in_fp8():
     config = load_config("qwen3-30b-a3b", ["mesh.expert=1", "model.remat=none", "precision.head=bf16"])
-    family, tables = family_of(config.model), 2 * config.model.vocab_size * config.model.width
-    assert family.weight_count() / 1e9 == pytest.approx(30.5, abs=0.05)
-    assert (config.model.layers * family.active_weights + tables) / 1e9 == pytest.approx(3.3, abs=0.06)
+    tables = 2 * config.model.vocab_size * config.model.width
+    assert weight_count(config.model) / 1e9 == pytest.approx(30.5, abs=0.05)
+    assert (active_weights(config.model) + tables) / 1e9 == pytest.approx(3.3, abs=0.06)
     step, arguments = abstract_step(config, jax.devices("cpu")[:1])
     in_fp8 = {row.name.partition("/0/")[2] for row in fp8jax.explain(step, *arguments) if row.in_fp8}
-    assert in_fp8 == {f"{name}/kernel" for name in family.projections}
+    assert in_fp8 == {f"{name}/kernel" for name in PROJECTIONS}
 
 
 @pytest.mark.parametrize("layer", ["gate_up", "down"])

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 from fp8jax_train.config.load import load_config
+from fp8jax_train.data.batch import Batch
 from fp8jax_train.models.decoder import kept_in_bf16, with_bf16
 from fp8jax_train.models.layers.attention import rope_frequencies
 from fp8jax_train.models.layers.vocabulary import cross_entropy
@@ -72,9 +73,8 @@ def test_the_model_is_a_llama(keys):
     weights, tokens = random_weights(config.model), np.random.default_rng(1).integers(0, 256, (2, 9))
     model = load_model(config, mesh, weights.get)
     with jax.set_mesh(mesh):
-        logits, loss = jax.jit(lambda model: (model(jnp.asarray(tokens[:, :-1])), model.loss(jnp.asarray(tokens))))(
-            model
-        )
+        batch = Batch(jnp.asarray(tokens))
+        logits, loss = jax.jit(lambda model: (model(batch.tokens[:, :-1]), model.loss(batch)))(model)
     expected = np.stack([llama_in_numpy(weights, config.model, row[:-1]) for row in tokens])
     np.testing.assert_allclose(logits, expected, atol=1e-4)
     picked = np.take_along_axis(expected, tokens[:, 1:, None], -1)[..., 0]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from fp8jax_train.data.batch import Batch
 from fp8jax_train.errors import UserError
 from fp8jax_train.models.lora import merged_reader
 from fp8jax_train.models.weights import load_model
@@ -31,7 +32,7 @@ def test_only_adapters_train_and_the_merged_weights_are_the_same_model(keys, sha
     config = small.config(*LORA, *keys, "model.dtype=fp32", f"mesh.tensor={shape[1]}")
     mesh = make_mesh(config, jax.devices("cpu")[: math.prod(shape)])
     state, step = initial_state(config, mesh), make_train_step(config, mesh)
-    batch, others = jax.device_put(BATCH, jax.NamedSharding(mesh, TOKENS)), nnx.Not(nnx.LoRAParam)
+    batch, others = jax.device_put(Batch(BATCH), jax.NamedSharding(mesh, TOKENS)), nnx.Not(nnx.LoRAParam)
     before, losses = [np.array(leaf) for leaf in jax.tree.leaves(nnx.state(state.model, others))], []
     for _ in range(10):
         state, output = step(state, batch)
@@ -49,7 +50,7 @@ def test_only_adapters_train_and_the_merged_weights_are_the_same_model(keys, sha
 
     merged = load_model(small.config(*keys, "precision.recipe=bf16", "model.dtype=fp32"), one_device_mesh(), read)
     with jax.set_mesh(one_device_mesh()):
-        found = float(jax.jit(lambda model: model.loss(BATCH))(merged))
+        found = float(jax.jit(lambda model: model.loss(Batch(BATCH)))(merged))
     assert found == pytest.approx(float(step(state, batch)[1].loss), abs=0.01)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import fp8jax
 from fp8jax_train.config import PrecisionConfig
+from fp8jax_train.data.batch import Batch
 from fp8jax_train.models.decoder import HEAD, with_bf16
 from fp8jax_train.models.layers.vocabulary import Head, cross_entropy
 from fp8jax_train.models.weights import abstract_model
@@ -46,7 +47,10 @@ def test_the_guard_can_take_the_head_out_of_fp8():
 
     def recipes(*bf16):
         with jax.set_mesh(mesh):
-            return [row.recipe for row in fp8jax.explain(lambda of: with_bf16(of, bf16).loss(jnp.array(tokens)), model)]
+            return [
+                row.recipe
+                for row in fp8jax.explain(lambda of: with_bf16(of, bf16).loss(Batch(jnp.array(tokens))), model)
+            ]
 
     assert "rowwise" in recipes()
     assert "rowwise" not in recipes(HEAD)

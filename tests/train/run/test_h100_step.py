@@ -7,7 +7,8 @@ import pytest
 from benchmarks import overlap, traffic
 from fp8jax_train.commands.plan import compile_step, peak_bytes
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models.families import family_of
+from fp8jax_train.models.costs import kernel_weights
+from fp8jax_train.parallel.mesh import MeshShape
 from fp8jax_train.run.footprint import training_memory
 from pallas_kernels import h100
 from tests.pallas_kernels.test_in_place import is_torn
@@ -34,10 +35,10 @@ def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
     gathers = [i for i in found if re.fullmatch("all-gather(-done)?", i.opcode)]
     narrow = [gather for gather in gathers if "bf16" not in gather.shape]
     assert {array for gather in narrow for array in re.findall(r"(\w+)\[", gather.shape)} == {"u8"}
-    weights = model.layers * family_of(model).block_weights
+    weights = kernel_weights(model)
     assert sum(gather.nbytes for gather in narrow) == 2 * weights  # once for each pass
     assert {gather.nbytes for gather in gathers if gather not in narrow} == {2 * model.vocab_size * model.width}
-    assert training_memory(config, (1, 8, 1)).peak == pytest.approx(peak_bytes(compiled), rel=0.15)
+    assert training_memory(config, MeshShape(fsdp=8)).peak == pytest.approx(peak_bytes(compiled), rel=0.15)
 
 
 def test_a_scanned_and_rematerialized_step_on_one_device_still_has_three_gemms_a_layer():

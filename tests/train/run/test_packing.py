@@ -32,7 +32,7 @@ def dataset(folder, config):
 
 @pytest.mark.parametrize("max_scores", [2**26, 512], ids=["whole", "in_pieces"])
 def test_a_packed_batch_has_the_loss_and_gradients_of_its_documents(tmp_path, monkeypatch, max_scores):
-    monkeypatch.setattr("fp8jax_train.models.attention.MAX_SCORES", max_scores)
+    monkeypatch.setattr("fp8jax_train.models.layers.attention.MAX_SCORES", max_scores)
     config, mesh = small.config(*EXACT, "data.mask_documents=true", "data.batch_size=2"), one_device_mesh()
     packed, model = dataset(tmp_path, config).batch(mesh, 0), initial_state(config, mesh).model
     documents = [part for row in np.asarray(packed.tokens) for part in np.split(row, np.flatnonzero(row == 10) + 1)]

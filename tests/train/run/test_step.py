@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 import fp8jax
 from fp8jax_train.config.load import load_config
+from fp8jax_train.data.batch import Batch
 from fp8jax_train.errors import UserError
 from fp8jax_train.models.weights import weight_reader
 from fp8jax_train.parallel.mesh import TOKENS, make_mesh, mesh_shape
@@ -32,7 +33,7 @@ def started(*keys, shape=(1, 1, 1)):
     return (
         make_train_step(config, mesh),
         initial_state(config, mesh),
-        jax.device_put(list(BATCHES), NamedSharding(mesh, TOKENS)),
+        jax.device_put(list(map(Batch, BATCHES)), NamedSharding(mesh, TOKENS)),
     )
 
 
@@ -96,7 +97,7 @@ def test_a_step_that_is_not_finite_changes_nothing_and_halts_the_next():
     table[unused] = np.nan
     state.model.embedding.set_value(jax.device_put(table, state.model.embedding[...].sharding))
     before = jax.tree.map(np.array, state[:2])
-    for batch, is_finite in ((jax.device_put(BATCHES[1] * 0 + unused, batches[1].sharding), False), (batches[2], True)):
+    for batch, is_finite in ((jax.tree.map(lambda tokens: tokens * 0 + unused, batches[1]), False), (batches[2], True)):
         state, output = step(state, batch)
         assert np.isfinite(output.loss) == is_finite
         chex.assert_trees_all_equal(jax.device_get(state[:2]), before)

@@ -1,22 +1,17 @@
-from typing import TYPE_CHECKING
+"""The model families of transformers. Importing and exporting a model need its family; training does not."""
 
 from ...config import ModelConfig
+from .gemma3 import Gemma3
+from .llama import Llama
+from .mixtral import Mixtral
+from .qwen3 import Qwen3, Qwen3Moe
 
-if TYPE_CHECKING:
-    from .llama import Llama
 
-
-def families() -> tuple[type["Llama"], ...]:
-    """The most particular first."""
-    # They import JAX.
-    from .gemma3 import Gemma3
-    from .llama import Llama
-    from .mixtral import Mixtral
-    from .qwen3 import Qwen3, Qwen3Moe
-
+def families() -> tuple[type[Llama], ...]:
+    """The most specific first."""
     return Gemma3, Qwen3Moe, Mixtral, Qwen3, Llama
 
 
-def family_of(model: ModelConfig) -> "Llama":
-    """What knows the names, shapes and costs of `model`. Nothing outside this folder does."""
+def family_of(model: ModelConfig) -> Llama:
+    """The family that is closest to `model`. It may be unable to describe all of the model's keys."""
     return next(family for family in families() if family.includes(model))(model)

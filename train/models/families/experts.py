@@ -1,76 +1,20 @@
 """What the families with a mixture of experts in each block share."""
 
-import dataclasses
-import functools
-import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax
 import numpy as np
-from flax import nnx
-from jax.sharding import PartitionSpec as P
 
-import fp8jax
-
-from ...config import Config, ModelConfig
-from ...parallel.mesh import HEADS, RESIDUAL
-from ..layers.block import INIT_STD, Attend, Balance, normal
+from ...config import ModelConfig
+from ..layers.projections import MLP_PROJECTIONS
 from .hf_config import HfConfig
-from .llama import Llama, LlamaBlock
-
-
-class ExpertsBlock(LlamaBlock):
-    def make_mlp(self, config: Config, **options: Any) -> Any:
-        model, router_init = config.model, functools.partial(normal, std=INIT_STD, spec=P())
-        sizes = model.width, model.mlp_width, model.experts, model.top_k
-        layer = fp8jax.nnx.MoE(*sizes, renormalize=model.renormalize, router_init=router_init, **options)
-        specs = P("expert", "fsdp", None, "tensor"), P("expert", "tensor", "fsdp")
-        for projection, spec in zip((layer.gate_up, layer.down), specs, strict=True):
-            projection.kernel = nnx.Param(jax.reshard(projection.kernel[...], spec))
-        return layer
-
-    def with_balance(self, x: jax.Array, attend: Attend) -> tuple[jax.Array, Balance]:
-        x += self.out(attend(self.qkv(x, out_sharding=HEADS), gains=self.qk_gains()), out_sharding=RESIDUAL)
-        y, routing = self.mlp(x, RESIDUAL, return_routing=True)
-        return x + y, Balance(routing.balance_loss, routing.load)
-
-    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        return self.with_balance(x, attend)[0]
+from .llama import Llama
 
 
 class Experts(Llama):
     """A routed projection's kernel has a leading axis of experts. Its modules have {} for an expert's number."""
 
-    block = ExpertsBlock
-    routed: ClassVar = ("mlp/gate_up", "mlp/down")
-
-    def __init__(self, model: ModelConfig) -> None:
-        super().__init__(model)
-        one = sum(math.prod(self.gemm_shapes()[name]) for name in self.routed)
-        self.active_weights = self.block_weights + (model.top_k - 1) * one + model.width * model.experts
-        self.block_weights += (model.experts - 1) * one
-        self.routed_weights = model.experts * one
-
-    def weight_count(self) -> int:
-        return super().weight_count() + self.model.layers * self.model.width * self.model.experts
-
-    def mlp_rows(self, parallel: int) -> float:
-        """A device has room for its neighbours' tokens too, in case they all choose its experts."""
-        return parallel * min(self.model.top_k, self.model.experts // parallel)
-
-    def residual_bytes(
-        self, remat: str, size: int, fp8_size: float | None, gate_up_size: float | None, parallel: int = 1
-    ) -> float:
-        model, rows = self.model, self.mlp_rows(parallel)
-        wide = Llama(dataclasses.replace(model, mlp_width=round(rows * model.mlp_width)))
-        # The gates' gradient needs each expert's result. A token is kept once in FP8, but for each expert in 16 bits.
-        results = size * rows * model.width * (remat in ("none", "gemms"))
-        copies = size * rows * model.width * (remat == "none") if fp8_size is None else 0
-        return wide.residual_bytes(remat, size, fp8_size, None) + results + copies
-
-    def cotangent_width(self, tensor: int, parallel: int) -> float:
-        return self.mlp_rows(parallel) * (3 * self.model.mlp_width / tensor + self.model.width) + self.model.width
+    routed: ClassVar = MLP_PROJECTIONS
 
     @staticmethod
     def read_experts(hf: HfConfig, model: ModelConfig) -> None:

@@ -3,14 +3,9 @@
 import re
 from typing import Any, ClassVar
 
-import jax
-from flax import nnx
-
-from ...config import Config, ModelConfig
-from ...parallel.mesh import HEADS, RESIDUAL
-from ..layers.block import Attend, Norm
+from ...config import ModelConfig
 from .hf_config import HfConfig
-from .llama import QK_NORMS, Llama, LlamaBlock, ModelType, layer_types, read_window
+from .llama import QK_NORMS, Llama, ModelType, layer_types, read_window
 
 _DEFAULTS = {
     "vocab_size": 262_208,
@@ -24,21 +19,7 @@ _DEFAULTS = {
 }
 
 
-class Gemma3Block(LlamaBlock):
-    zero_centered, activation = True, "gelu"
-
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs)
-        self.out_norm, self.mlp_norm = (Norm(config.model.width, config, zero_centered=True) for _ in range(2))
-
-    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        attended = attend(self.qkv(x, out_sharding=HEADS), gains=self.qk_gains())
-        x += self.out_norm(self.out(attended, out_sharding=RESIDUAL))
-        return x + self.mlp_norm(self.mlp(x, out_sharding=RESIDUAL))
-
-
 class Gemma3(Llama):
-    block = Gemma3Block
     model_types: ClassVar = {"gemma3_text": ModelType("Gemma3ForCausalLM", _DEFAULTS)}
     norms: ClassVar = QK_NORMS | {
         "qkv/scale": "input_layernorm.weight",
@@ -50,16 +31,6 @@ class Gemma3(Llama):
     @staticmethod
     def includes(model: ModelConfig) -> bool:
         return model.block == "gemma3"
-
-    @property
-    def embedding_scale(self) -> float:
-        return self.model.width**0.5
-
-    def residual_bytes(
-        self, remat: str, size: int, fp8_size: float | None, gate_up_size: float | None, parallel: int = 1
-    ) -> float:
-        norms_inputs = size * self.model.width * {"none": 2, "gemms": 1}.get(remat, 0)
-        return super().residual_bytes(remat, size, fp8_size, gate_up_size) + norms_inputs
 
     @staticmethod
     def text_config(values: dict[str, Any]) -> dict[str, Any]:

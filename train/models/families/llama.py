@@ -1,20 +1,13 @@
-"""Llama, with Mistral and Qwen2: the block, its costs, and the names that transformers gives its weights."""
+"""Llama, with Mistral and Qwen2: the keys of its config.json, and the names that transformers gives its weights."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
-from flax import nnx
-from jax.sharding import PartitionSpec as P
 
-import fp8jax
-
-from ...config import Config, ModelConfig
-from ...parallel.mesh import FSDP, HEADS, RESIDUAL
-from ..layers.block import DTYPES, INIT_STD, Attend, Block, Gains, Norm, normal
+from ...config import ModelConfig
+from ..layers import projections
 from .hf_config import HfConfig
 
 QK_NORMS = {"q_norm/scale": "self_attn.q_norm.weight", "k_norm/scale": "self_attn.k_norm.weight"}
@@ -29,63 +22,8 @@ class ModelType(NamedTuple):
     defaults: dict[str, Any]  # What transformers assumes for a key that is left out.
 
 
-class LlamaBlock(Block):
-    zero_centered, activation = False, "silu"
-
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
-        model, precision = config.model, config.precision
-        recipe = precision.build_recipe()
-        # The projections that write to the residual stream start smaller, so that it does not grow with depth.
-        into_residual = functools.partial(normal, std=INIT_STD / (2 * model.layers) ** 0.5, spec=P("tensor", FSDP))
-        shared: dict[str, Any] = {
-            "dtype": DTYPES[model.dtype],
-            "param_dtype": DTYPES[config.param_dtype],
-            "recipe": recipe,
-            "backend": precision.backend,
-            "health": config.tracks_health,
-            "rngs": rngs,
-        }
-        self.qkv = fp8jax.nnx.RMSNormLinear(
-            model.width,
-            Llama(model).qkv_width,
-            epsilon=model.norm_epsilon,
-            zero_centered=self.zero_centered,
-            use_bias=model.qkv_bias,
-            kernel_init=functools.partial(normal, std=INIT_STD, spec=P(FSDP, "tensor")),
-            **shared,
-        )
-        self.out = fp8jax.nnx.Linear(
-            model.heads * model.head_width, model.width, use_bias=False, kernel_init=into_residual, **shared
-        )
-        kernel_init = functools.partial(normal, std=INIT_STD, spec=P(FSDP, "tensor"))
-        self.mlp = self.make_mlp(
-            config, norm=True, epsilon=model.norm_epsilon, kernel_init=kernel_init, down_init=into_residual, **shared
-        )
-        if model.qk_norm:
-            self.q_norm, self.k_norm = (Norm(model.head_width, config, self.zero_centered) for _ in range(2))
-
-    def make_mlp(self, config: Config, **options: Any) -> Any:
-        uses_fp8 = options["recipe"].uses_fp8
-        return fp8jax.nnx.SwiGLU(
-            config.model.width,
-            config.model.mlp_width,
-            zero_centered=self.zero_centered,
-            activation=self.activation,
-            fp8_residuals=config.precision.fp8_residuals and uses_fp8,
-            smooth=config.precision.smooth_swiglu and uses_fp8,
-            **options,
-        )
-
-    def qk_gains(self) -> Gains:
-        return (self.q_norm.gain, self.k_norm.gain) if hasattr(self, "q_norm") else None
-
-    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
-        x += self.out(attend(self.qkv(x, out_sharding=HEADS), gains=self.qk_gains()), out_sharding=RESIDUAL)
-        return x + self.mlp(x, out_sharding=RESIDUAL)
-
-
 def read_window(hf: HfConfig, model: ModelConfig, slides: Callable[[int], bool]) -> None:
-    """`slides` decides for each layer, unless layer_types does."""
+    """Sets the window. Where config.json has no layer_types, `slides(index)` says whether a layer has it."""
     kinds = hf.get("layer_types") or [_LAYER_TYPES[slides(index)] for index in range(model.layers)]
     if not isinstance(kinds, list) or len(kinds) != model.layers or any(kind not in _LAYER_TYPES for kind in kinds):
         raise hf.refusal("layer_types", f"{' or '.join(_LAYER_TYPES)} for each of the {model.layers} layers")
@@ -112,9 +50,8 @@ def describe_qwen_window(model: ModelConfig) -> dict[str, Any]:
 
 
 class Llama:
-    """Other families are subclasses, and state what differs."""
+    """Maps a model to and from transformers' form. Other families are subclasses, which state what differs."""
 
-    block: ClassVar[type[LlamaBlock]] = LlamaBlock
     model_types: ClassVar = {
         "llama": ModelType("LlamaForCausalLM", {"max_position_embeddings": 2048}),
         "mistral": ModelType("MistralForCausalLM", MISTRAL_DEFAULTS),
@@ -132,72 +69,19 @@ class Llama:
     }
     norms: ClassVar = {"qkv/scale": "input_layernorm.weight", "mlp/scale": "post_attention_layernorm.weight"}
     routers: ClassVar[dict[str, str]] = {}  # Matrices that are never quantized, and their modules.
-    routed: ClassVar[tuple[str, ...]] = ()  # The projections that each expert has its own of.
+    routed: ClassVar[tuple[str, ...]] = ()  # The projections that have a kernel for each expert.
     ends: ClassVar = {"embedding": "model.embed_tokens.weight", "norm": "model.norm.weight", "head": "lm_head.weight"}
 
     def __init__(self, model: ModelConfig) -> None:
         self.model = model
         self.biased = ("qkv",) if model.qkv_bias else ()
-        self.qkv_width = (model.heads + 2 * model.kv_heads) * model.head_width
-        self.cache_shape = (model.kv_heads, model.head_width)  # of one token's keys, or values, in one layer
-        self.block_weights = sum(map(math.prod, self.gemm_shapes().values()))  # in the kernels of one block
-        self.active_weights, self.routed_weights = self.block_weights, 0  # that a token meets there; of experts
 
     @staticmethod
     def includes(model: ModelConfig) -> bool:
         return True
 
-    @property
-    def embedding_scale(self) -> float:
-        return 1
-
     def norm_widths(self) -> dict[str, int]:
         return {name: self.model.head_width if name in QK_NORMS else self.model.width for name in self.norms}
-
-    def gemm_shapes(self, tensor: int = 1) -> dict[str, tuple[int, int]]:
-        """The [in, out] of each projection, on one of `tensor` devices."""
-        model, hidden = self.model, self.model.mlp_width // tensor
-        qkv, out = (model.width, self.qkv_width // tensor), (model.heads * model.head_width // tensor, model.width)
-        return {"qkv": qkv, "out": out, "mlp/gate_up": (model.width, 2 * hidden), "mlp/down": (hidden, model.width)}
-
-    def weight_count(self) -> int:
-        model = self.model
-        block = self.block_weights + model.qkv_bias * self.qkv_width + sum(self.norm_widths().values())
-        return model.layers * block + ((2 - model.tie_embeddings) * model.vocab_size + 1) * model.width
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, with only the scores that attention can see, and nothing recomputed."""
-        model = self.model
-        spans = (min(model.window or seq_len, seq_len) if model.slides(i) else seq_len for i in range(model.layers))
-        attention = sum(2 * span - span * span // seq_len for span in spans) * model.heads * model.head_width
-        return 6 * (model.layers * self.active_weights + attention + model.vocab_size * model.width)
-
-    def residual_bytes(
-        self, remat: str, size: int, fp8_size: float | None, gate_up_size: float | None, parallel: int = 1
-    ) -> float:
-        """What one block keeps of each token for the backward pass, where `parallel` devices share its experts.
-
-        A size is an element's bytes; None is `size`.
-        """
-        model, stash = self.model, gate_up_size is not None
-        attended, gate_up = model.heads * model.head_width, 2 * model.mlp_width * (gate_up_size or size)
-        if remat == "full" or (remat == "fp8" and fp8_size is None):
-            return size * model.width
-        # A scan stacks attention's output twice: for attention, and for the projection after it.
-        inputs: float = size * (2 * model.width + model.mlp_width + attended * model.scan) * (remat == "none")
-        if fp8_size is not None:
-            inputs = fp8_size * (2 * model.width + attended + (0 if stash else model.mlp_width))
-        outputs = gate_up * stash if remat == "fp8" else size * (self.qkv_width + attended + model.width) + gate_up
-        before_norms = size * self.qkv_width * (model.qk_norm and remat == "none")
-        return size * model.width + inputs + outputs + before_norms
-
-    def mlp_rows(self, parallel: int) -> float:
-        """Of the MLP's GEMMs, for each token."""
-        return 1
-
-    def cotangent_width(self, tensor: int, parallel: int) -> float:
-        """The elements for each token that a block's backward pass works on at once."""
-        return 3 * self.model.mlp_width / tensor + 2 * self.model.width
 
     @staticmethod
     def text_config(values: dict[str, Any]) -> dict[str, Any]:
@@ -210,7 +94,7 @@ class Llama:
 
     @staticmethod
     def read_rope(hf: HfConfig, model: ModelConfig) -> HfConfig:
-        """The section that has the RoPE of layers with no window."""
+        """The section of config.json that describes RoPE in the layers without a window."""
         older, newer = hf.section("rope_scaling"), hf.section("rope_parameters")
         return older or newer
 
@@ -228,7 +112,10 @@ class Llama:
             read_window(hf, model, lambda _: True)
 
     def describe(self, qwen_tokenizer: bool) -> dict[str, Any]:
-        """The inverse of `read`. Biases make a Qwen2 only where they must: transformers gives it Qwen2's tokenizer."""
+        """The inverse of `read`.
+
+        A model with biases becomes a Llama where it can, because transformers gives any Qwen2 Qwen2's tokenizer.
+        """
         model, shared = self.model, {"hidden_act": "silu"}
         if model.qkv_bias and (qwen_tokenizer or model.window):
             return {"model_type": "qwen2"} | shared | describe_qwen_window(model)
@@ -246,12 +133,12 @@ class Llama:
     def module_shapes(self) -> dict[str, list[tuple[int, int]]]:
         """The [out, in] of each module of each projection."""
         width, hidden = self.model.width, self.model.mlp_width
-        queries, keys = self.model.heads * self.model.head_width, math.prod(self.cache_shape)
+        queries, keys = self.model.heads * self.model.head_width, math.prod(self.model.cache_shape)
         attention = {"qkv": [(queries, width), (keys, width), (keys, width)], "out": [(width, queries)]}
         return attention | {"mlp/gate_up": [(hidden, width)] * 2, "mlp/down": [(width, hidden)]}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor of a Hugging Face checkpoint, scales apart."""
+        """Every tensor of a Hugging Face checkpoint, except for quantization scales."""
         model, table = self.model, (self.model.vocab_size, self.model.width)
         shapes: dict[str, tuple[int, ...]] = {self.ends["embedding"]: table, self.ends["norm"]: (model.width,)}
         for index in range(model.layers):
@@ -266,29 +153,16 @@ class Llama:
         return shapes if model.tie_embeddings else shapes | {self.ends["head"]: table}
 
     def zero_biases(self) -> dict[str, tuple[int, ...]]:
-        """The tensors that `attention_bias` asks for beside the biases of Q, K and V."""
+        """The output projections' biases. `attention_bias` requires them, and our model has none."""
         layers = range(self.model.layers) if self.model.qkv_bias else ()
         return {f"{module}.bias": (self.model.width,) for index in layers for module in self.modules(index, "out")}
 
     def fuse(self, projection: str, parts: Sequence[np.ndarray]) -> np.ndarray:
         """The modules' [out, in] weights as one kernel, or their [out] biases as one bias."""
-        turned = [part.T for part in parts]
-        if projection == "qkv":
-            leading = turned[0].shape[:-1]
-            groups = [part.reshape(*leading, self.model.kv_heads, -1) for part in turned]
-            return np.concatenate(groups, axis=-1).reshape(*leading, -1)
-        return np.stack(turned, axis=1) if projection == "mlp/gate_up" else turned[0]
+        return projections.fuse(self.model, projection, parts)
 
     def split(self, projection: str, fused: np.ndarray) -> list[np.ndarray]:
-        """The inverse of `fuse`."""
-        parts = list(fused.swapaxes(0, 1)) if projection == "mlp/gate_up" else [fused]
-        if projection == "qkv":
-            leading = fused.shape[:-1]
-            groups = fused.reshape(*leading, self.model.kv_heads, -1)
-            cuts = [-2 * self.model.head_width, -self.model.head_width]
-            parts = [part.reshape(*leading, -1) for part in np.split(groups, cuts, axis=-1)]
-        return [np.ascontiguousarray(part.T) for part in parts]
+        return projections.split(self.model, projection, fused)
 
     def fused_block(self, projection: str, size: int) -> int:
-        """What `fuse` leaves together of `size` neighbouring outputs. Heads of Q, K and V take turns."""
-        return math.gcd(size, self.model.head_width) if projection == "qkv" else size
+        return projections.fused_block(self.model, projection, size)

@@ -17,7 +17,7 @@ import fp8jax
 from ...config import Config, ModelConfig
 from ...parallel import context
 from ...parallel.mesh import HEADS, TOKENS
-from .block import Gains, rms_norm
+from .basics import Gains, rms_norm
 
 MAX_SCORES = 2**26  # that XLA's attention holds at once
 
@@ -183,8 +183,9 @@ class Fp8Attention(nnx.Module):
     def __init__(self, config: Config) -> None:
         self.backend = "xla" if config.precision.backend == "xla" else "auto"
         self.recipe = fp8jax.get_recipe("current")  # Attention has scales of its own, whichever recipe is named.
-        if config.precision.recipe == "delayed":  # All scale state of a run has one shape.
-            self.recipe = fp8jax.get_recipe("delayed", history_len=config.precision.history_len)
+        if isinstance(recipe := config.precision.build_recipe(), fp8jax.DelayedScaling):
+            # All scale state of a run must have one shape, because the health figures are stacked.
+            self.recipe = fp8jax.DelayedScaling(history_len=recipe.history_len)
         if config.tracks_health:
             self.fp8_scales = fp8jax.nnx.Scales(fp8jax.init_state(self.recipe).fp8_scales)
 

@@ -1,60 +1,101 @@
-"""What the blocks of every family share."""
+"""One layer of the decoder: attention, then a dense MLP or a mixture of experts."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 
-from ...config import Config
+import fp8jax
 
-DTYPES = {"bf16": jnp.bfloat16, "fp32": jnp.float32}
-INIT_STD = 0.02
+from ...config import Config, LayerConfig
+from ...parallel.mesh import FSDP, HEADS, RESIDUAL
+from .attention import Fp8Attention
+from .basics import DTYPES, INIT_STD, Norm, normal
 
-Gains = tuple[jax.Array, jax.Array] | None  # of the norms of queries and keys
-Attend = Callable[..., jax.Array]  # of the Q, K, V projection's output, and `gains=`
+Attend = Callable[..., jax.Array]  # Takes the output of the Q, K, V projection, and `gains=`.
+
+_EXPERT_SPECS = {"gate_up": P("expert", "fsdp", None, "tensor"), "down": P("expert", "tensor", "fsdp")}
 
 
 class Balance(NamedTuple):
     """How evenly a block's experts were chosen."""
 
     loss: jax.Array
-    load: jax.Array  # [experts]: each one's share of the choices
-
-
-def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any, std: float, spec: jax.P) -> jax.Array:
-    return (std * jax.random.normal(key, shape, out_sharding=spec)).astype(dtype)
-
-
-def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
-    """In float32."""
-    y = x.astype(jnp.float32)
-    y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + epsilon)
-    return y * jnp.expand_dims(gain, range(x.ndim - 1))
-
-
-class Norm(nnx.Module):
-    """An RMSNorm that no cast follows. The backward pass keeps its input, and no float32 copy."""
-
-    def __init__(self, width: int, config: Config, zero_centered: bool) -> None:
-        self.zero_centered, self.epsilon = zero_centered, config.model.norm_epsilon
-        self.scale = nnx.Param(jnp.full(width, not zero_centered, DTYPES[config.param_dtype]))
-
-    @property
-    def gain(self) -> jax.Array:
-        return self.scale[...].astype(jnp.float32) + float(self.zero_centered)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return jax.checkpoint(lambda x, gain: rms_norm(x, gain, self.epsilon).astype(x.dtype))(x, self.gain)
+    load: jax.Array  # [experts]: each expert's share of the tokens' choices
 
 
 class Block(nnx.Module):
-    __call__: Callable[..., jax.Array]  # of the residual stream and an `Attend`
+    """Its attributes' names are the names of the weights in a checkpoint."""
+
+    def __init__(self, config: Config, layer: LayerConfig, rngs: nnx.Rngs) -> None:
+        model = config.model
+        from_residual = functools.partial(normal, std=INIT_STD, spec=P(FSDP, "tensor"))
+        # The projections that write to the residual stream start smaller, so that it does not grow with depth.
+        into_residual = functools.partial(normal, std=INIT_STD / (2 * model.layers) ** 0.5, spec=P("tensor", FSDP))
+        shared: dict[str, Any] = {
+            "dtype": DTYPES[model.dtype],
+            "param_dtype": DTYPES[config.param_dtype],
+            "recipe": config.precision.build_recipe(),
+            "backend": config.precision.backend,
+            "health": config.tracks_health,
+            "rngs": rngs,
+        }
+        self.qkv = fp8jax.nnx.RMSNormLinear(
+            model.width,
+            model.qkv_width,
+            epsilon=model.norm_epsilon,
+            zero_centered=model.zero_centered,
+            use_bias=model.qkv_bias,
+            kernel_init=from_residual,
+            **shared,
+        )
+        self.out = fp8jax.nnx.Linear(
+            model.heads * model.head_width, model.width, use_bias=False, kernel_init=into_residual, **shared
+        )
+        self.mlp = _make_mlp(config, layer, kernel_init=from_residual, down_init=into_residual, **shared)
+        if model.qk_norm:
+            self.q_norm, self.k_norm = Norm(model.head_width, config), Norm(model.head_width, config)
+        if layer.post_norms:
+            self.out_norm, self.mlp_norm = Norm(model.width, config), Norm(model.width, config)
+        if config.precision.attention != "bf16":
+            self.attention = Fp8Attention(config)
+
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
+        return self.with_balance(x, attend)[0]
 
     def with_balance(self, x: jax.Array, attend: Attend) -> tuple[jax.Array, Balance | None]:
-        return self(x, attend), None
+        gains = (self.q_norm.gain, self.k_norm.gain) if hasattr(self, "q_norm") else None
+        y = self.out(attend(self.qkv(x, out_sharding=HEADS), gains=gains), out_sharding=RESIDUAL)
+        x += self.out_norm(y) if hasattr(self, "out_norm") else y
+        if isinstance(self.mlp, fp8jax.nnx.MoE):
+            y, routing = self.mlp(x, out_sharding=RESIDUAL, return_routing=True)
+            balance = Balance(loss=routing.balance_loss, load=routing.load)
+        else:
+            y, balance = self.mlp(x, out_sharding=RESIDUAL), None
+        return x + (self.mlp_norm(y) if hasattr(self, "mlp_norm") else y), balance
 
     def projection(self, name: str) -> Any:
+        """The submodule with a name such as "mlp/down"."""
         return functools.reduce(getattr, name.split("/"), self)
+
+
+def _make_mlp(config: Config, layer: LayerConfig, **options: Any) -> "fp8jax.nnx.SwiGLU | fp8jax.nnx.MoE":
+    model, precision, experts = config.model, config.precision, layer.experts
+    options |= {"norm": True, "epsilon": model.norm_epsilon, "activation": layer.activation}
+    if experts is None:
+        return fp8jax.nnx.SwiGLU(
+            model.width,
+            layer.mlp_width,
+            zero_centered=model.zero_centered,
+            fp8_residuals=precision.fp8_residuals and options["recipe"].uses_fp8,
+            smooth=precision.smooth_swiglu and options["recipe"].uses_fp8,
+            **options,
+        )
+    options |= {"renormalize": experts.renormalize, "router_init": functools.partial(normal, std=INIT_STD, spec=P())}
+    mlp = fp8jax.nnx.MoE(model.width, layer.mlp_width, experts.count, experts.top_k, **options)
+    for name, spec in _EXPERT_SPECS.items():
+        getattr(mlp, name).kernel = nnx.Param(jax.reshard(getattr(mlp, name).kernel[...], spec))
+    return mlp

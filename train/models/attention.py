@@ -1,1 +1,0 @@
-from .layers.attention import *  # noqa: F403

@@ -1,1 +1,0 @@
-from .layers.block import *  # noqa: F403

@@ -1,1 +1,0 @@
-from .families.hf_config import HfConfig as Stated  # noqa: F401

@@ -1,1 +1,0 @@
-from .layers.vocabulary import *  # noqa: F403
