@@ -6,7 +6,7 @@ import typer
 
 from ..data.corpus import find_files
 from ..data.remote import check_free, is_remote, local_copy, upload_tokens
-from ..data.stream import span_stream, with_progress
+from ..data.stream import with_progress
 from ..data.token_files import check_destination, write_tokens
 from ..data.tokenizer import load_tokenizer
 from ..files import typed_path
@@ -28,7 +28,7 @@ def tokenize(
         check_destination(files, written)
         if is_remote(out):
             check_free(out)
-        count = write_tokens(with_progress(span_stream, files, loaded, text_field), loaded, written, files[0])
+        count = write_tokens(with_progress(files, loaded, text_field), loaded, written, files[0])
         if is_remote(out):
             upload_tokens(written, out)
     print(f"Wrote {count:,} tokens to {out}. They need model.vocab_size={loaded.vocab_size} or more.")

@@ -17,10 +17,6 @@ class Batch:
     documents: jax.Array | None = None  # [rows, length]: an input attends only to those with its own number.
     pieces: int = dataclasses.field(default=1, metadata={"static": True})
 
-    @staticmethod
-    def of(batch: "Batch | jax.Array") -> "Batch":
-        return batch if isinstance(batch, Batch) else Batch(batch)
-
     @property
     def count(self) -> Any:
         """Of the targets that count, and at least 1, so that a mean of none is 0."""

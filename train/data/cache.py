@@ -10,7 +10,7 @@ from ..errors import UserError
 from ..files import replacing
 from .corpus import TOKEN_SUFFIXES, find_files, python_library
 from .remote import is_remote, local_copy
-from .stream import released_stream, span_stream, with_progress
+from .stream import with_progress
 from .token_files import TokenFile, open_tokens, write_tokens
 from .tokenizer import Tokenizer
 
@@ -27,24 +27,16 @@ def _key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _tokenized(texts: Sequence[Path], tokenizer: Tokenizer, text_field: str, cache: Path, as_released: bool) -> Path:
-    stamps = [_stamp(path) for path in texts]
-    if as_released:
-        tokenizer, stream = tokenizer.as_released(), released_stream
-        key = _key([stamp[:3] for stamp in stamps], tokenizer.digest, text_field)
-    else:
-        stream = span_stream
-        special = tokenizer.begin, tokenizer.end, tokenizer.separator
-        key = _key(stamps, tokenizer.digest, text_field, special, tokenizer.chat_settings)
-    if not (path := cache / f"{key}.npy").exists():
-        write_tokens(with_progress(stream, texts, tokenizer, text_field), tokenizer, path, texts[0])
+def _tokenized(texts: Sequence[Path], tokenizer: Tokenizer, text_field: str, cache: Path) -> Path:
+    files = sorted((name, hashlib.sha256(content).digest()) for name, content in tokenizer.files.items())
+    date = tokenizer.date if any(b"strftime_now" in content for content in tokenizer.files.values()) else None
+    if not (path := cache / f"{_key([_stamp(path) for path in texts], text_field, files, date)}.npy").exists():
+        write_tokens(with_progress(texts, tokenizer, text_field), tokenizer, path, texts[0])
     return path
 
 
-def token_files(
-    patterns: Sequence[str], config: Config, tokenizer: Tokenizer, cache: Path, as_released: bool = False
-) -> list[TokenFile]:
-    """Text is tokenized into the folder `cache`, unless that has been done. `as_released` keeps the rules of 0.1.0."""
+def token_files(patterns: Sequence[str], config: Config, tokenizer: Tokenizer, cache: Path) -> list[TokenFile]:
+    """Text is tokenized into the folder `cache`, unless that has been done."""
     data, vocab_size = config.data, config.model.vocab_size
     if tokenizer.vocab_size > vocab_size and tokenizer.path is not None:
         raise UserError(
@@ -52,13 +44,13 @@ def token_files(
             f"Set model.vocab_size={tokenizer.vocab_size}."
         )
     patterns = [str(local_copy(pattern, cache)) if is_remote(pattern) else pattern for pattern in patterns]
-    paths = find_files(patterns, follow_links=not as_released) if patterns else python_library()
+    paths = find_files(patterns) if patterns else python_library()
     tokenized = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES]
     texts = [path for path in paths if path.suffix.lower() not in TOKEN_SUFFIXES]
     if texts and tokenized:
         warn(f"The corpus has both tokens ({tokenized[0]}) and text ({texts[0]}), and both are used.")
     if texts:
-        tokenized.append(_tokenized(texts, tokenizer, data.text_field, cache, as_released))
+        tokenized.append(_tokenized(texts, tokenizer, data.text_field, cache))
     expected = tokenizer if data.tokenizer or texts else None
     files = [open_tokens(path, data.dtype, vocab_size, expected) for path in tokenized]
     for file in files:

@@ -1,92 +1,251 @@
-"""A conversation as text, through the model's own chat template, and where in that text the assistant speaks."""
+"""A chat's text, and where in that text the assistant speaks.
 
-import datetime
-import functools
+A template that has `{% generation %}` blocks says so itself. For any other, the chat is rendered once more with a mark
+at the end of each message. A turn then starts where the prompt for it ends, and ends with its closing token:
+
+    <|im_start|>user\\nTea?[mark]<|im_end|>\\n<|im_start|>assistant\\nYes.[mark]<|im_end|>\\n
+                                |------ from the prompt -----------|------ counts --------|
+
+Only the few messages around a turn are rendered for it, so the time is linear in the chat's length. A mark that is
+missing from the text shows what the template left out.
+"""
+
+import bisect
+import contextlib
 import itertools
-import json
 import os
 import re
-import secrets
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
-
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..errors import UserError
-from .documents import Chat
+from .messages import REASONING_FIELDS, Chat, Message, is_parts, is_trained
+from .template import MARK, QUESTION, Template, has_template, template_for
 from .tokenizer import Tokenizer
 
-_EDGE = secrets.token_hex(16)  # No message holds it.
-_CLOSING_TOKEN = re.compile(r"\s*(<[^<>]*>|\[[^\[\]]*\])\n?")
+Range = tuple[int, int]
+
+_CONTENT, _REASONING, _TOOLS, _FIRST_CALL = range(4)  # What a mark is on. Later calls count up from the first.
+_MARKS = re.compile(MARK + r"(\d{8})(\d{5})")
+_MARK_LENGTH = len(MARK) + 13
+_TAG = r"(?:<[^<>\s]+>|\[[^\[\]\s]+\])"
+_CLOSING_TAGS_REVERSED = re.compile(r"(?:\s|>[^<>\s]+<)*")
+_GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+_ADVICE = "Mark the assistant's text in the template with {% generation %}"
 
 
-class _Generation(jinja2.ext.Extension):
-    """Transformers' `{% generation %}`, with which a template marks the assistant's text itself."""
-
-    tags: ClassVar = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Any) -> Any:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("_between_edges"), [], [], body).set_lineno(line)
-
-    def _between_edges(self, caller: Callable[[], str]) -> str:
-        return _EDGE + caller() + _EDGE
+class Rendered(NamedTuple):
+    text: str
+    counted: list[Range]  # Of characters, in order.
+    left_out: list[str]  # The kinds of text in the chat that the template has no place for.
 
 
-def _raise(message: str) -> None:
-    raise jinja2.TemplateError(message)
+def _mark(index: int, slot: int) -> str:
+    return f"{MARK}{index:08}{slot:05}"
 
 
-@functools.cache
-def _compiled(template: str) -> jinja2.Template:
-    """With the settings and the helpers that transformers gives a template."""
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
-    return sandbox.from_string(template)
+def _with_mark(text: str, mark: str) -> str:
+    """Before any spaces and tags at the end, because templates trim those, and look for such tags as </think>."""
+    end = len(_CLOSING_TAGS_REVERSED.sub("", text[::-1], count=1))
+    return text[:end] + mark + text[end:] if end else text
 
 
-def _turn_edges(text: str, messages: list[Any], render: Callable[..., str]) -> Iterator[int]:
-    """A turn is what follows the prompt for it, up to the end of the conversation so far."""
-    for index in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
-        prompt, so_far = render(messages[:index], add_generation_prompt=True), render(messages[: index + 1])
-        if not (text.startswith(prompt) or text.startswith(render(messages[:index]))):
-            _raise("it rewrites earlier turns, so mark the assistant's text in it with {% generation %}")
-        yield (start := len(os.path.commonprefix([prompt, text])))  # noqa: RUF071
-        if text.startswith(so_far):
-            yield len(so_far)
-            continue
-        # The last turn is written in another way, as with Qwen3's thinking. Then a turn ends at its closing token.
-        probe = render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _EDGE}])
-        closing = _CLOSING_TOKEN.match(probe.partition(_EDGE)[2])
-        if not closing or (end := text.find(closing[0], start)) < 0:
-            raise jinja2.TemplateError("it closes a turn with no token, so mark the turn with {% generation %}")
-        yield end + len(closing[0])
+def _with_marked_name(entry: Message, mark: str) -> Message:
+    """Of a tool or a call. A call's last argument is marked too, for a template that writes no names."""
+    function = dict(entry.get("function", entry))
+    function["name"] = f"{function.get('name', '')}{mark}"
+    if isinstance(arguments := function.get("arguments"), dict) and arguments:
+        *others, (key, value) = arguments.items()
+        function["arguments"] = dict([*others, (key + mark, value)])
+    return entry | {"function": function} if "function" in entry else function
 
 
-def rendered(chat: Chat, tokenizer: Tokenizer) -> list[str]:
-    """The text in parts, of which the second, the fourth and so on are the assistant's."""
-    template, special_tokens = tokenizer.chat_settings
-    if template is None:
-        raise UserError(
-            f"{chat.place} is a chat, but the tokenizer {tokenizer.name} has no chat template.\n"
-            "Name an instruction-tuned model's in data.tokenizer, or put a chat_template.jinja beside tokenizer.json."
+def _marked(index: int, message: Message) -> Message:
+    marked, content, mark = dict(message), message["content"], _mark(index, _CONTENT)
+    if isinstance(content, str):
+        marked["content"] = _with_mark(content, mark)
+    elif is_parts(content):
+        marked["content"] = [*content[:-1], content[-1] | {"text": _with_mark(content[-1]["text"], mark)}]
+    if reasoning := message.get(REASONING_FIELDS[0]):
+        marked |= dict.fromkeys(REASONING_FIELDS, _with_mark(reasoning, _mark(index, _REASONING)))
+    if calls := message.get("tool_calls"):
+        marked["tool_calls"] = [_with_marked_name(call, _mark(index, at)) for at, call in enumerate(calls, _FIRST_CALL)]
+    return marked
+
+
+def _find_marks(text: str) -> dict[tuple[int, int], list[int]]:
+    """For each message index and slot, the positions at which its marks end."""
+    positions: dict[tuple[int, int], list[int]] = {}
+    for match in _MARKS.finditer(text):
+        positions.setdefault((int(match[1]), int(match[2])), []).append(match.end())
+    return positions
+
+
+def _left_out(chat: Chat, messages: list[Message], text: str) -> list[str]:
+    """Refuses a chat of which a message or a call is not in the marked `text`, and names any lesser loss."""
+    written, kinds = _find_marks(text), ["the tool definitions"] * (bool(chat.tools) and _mark(0, _TOOLS) not in text)
+    for index, message in enumerate(messages):
+        lost = {slot for _, slot in _find_marks(repr(message)) if (index, slot) not in written}
+        if any(slot >= _FIRST_CALL for slot in lost):
+            raise ValueError(f"it leaves out a tool call of message {index + 1}. Use a template that writes it")
+        if _CONTENT in lost and "tool_calls" not in message:
+            raise ValueError(f"it leaves out the content of message {index + 1}, whose role is {message['role']!r}")
+        kinds += ["text beside a tool call"] * (_CONTENT in lost) + ["reasoning"] * (_REASONING in lost)
+    return list(dict.fromkeys(kinds))
+
+
+def _shared_length(first: str, second: str) -> int:
+    """Of the start that two texts share, without a part of a tag: <think> and <table> share nothing."""
+    shared = os.path.commonprefix([first, second])  # noqa: RUF071
+    return len(shared if shared == first else re.sub(r"<[^<>\s]*\Z", "", shared))
+
+
+class _Turns:
+    """Finds the assistant's turns in `text`, which is the template's text for `messages`. These may have marks."""
+
+    def __init__(self, template: Template, chat: Chat, messages: list[Message], text: str) -> None:
+        self._template, self._chat, self._messages, self._text = template, chat, messages, text
+        marks = _find_marks(text).items()
+        self._anchors = {index: ends[0] for (index, slot), ends in marks if slot == _CONTENT and len(ends) == 1}
+        self._last_marks: dict[int, int] = {}  # A call's name may be repeated in the header of its result.
+        for (index, _), ends in marks:
+            self._last_marks[index] = max(self._last_marks.get(index, 0), ends[0])
+
+    def _contexts(self) -> Iterator[tuple[int, int | None, list[Message]]]:
+        """For each turn: its index, the last message before it that has a mark, and the fewest messages that are a
+        valid chat from before that mark up to the turn."""
+        messages, anchor, kept, first, user, calling = self._messages, None, [], 0, None, None
+        system = [0] * (messages[0]["role"] == "system")
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                yield index, anchor, [messages[at] for at in (*kept, *range(first, index))]
+                calling = index
+            elif message["role"] == "user":
+                user, calling = index, None
+            if index in self._anchors:
+                anchor = index
+                if user is not None:
+                    kept, first = ([*system, user], calling) if calling is not None else (system, user)
+
+    def _after(self, anchor: int | None, messages: list[Message], prompt: bool = False) -> str | None:
+        """What the template writes after the anchor's mark, if `messages` are the whole chat."""
+        text = self._template.render(self._chat, messages, prompt) if messages else None
+        if text is None or anchor is None:
+            return text
+        _, mark, after = text.partition(_mark(anchor, _CONTENT))
+        return after if mark else None
+
+    def _start(self, anchor: int | None, context: list[Message], floor: int) -> int:
+        text, base = self._text, 0 if anchor is None else self._anchors[anchor]
+        if (prompt := self._after(anchor, context, prompt=True)) is not None:
+            if text.startswith(prompt, base):
+                return base + len(prompt)
+            # The prompt may go on into the turn, as with an opening <think> that the turn lacks.
+            if (before := self._after(anchor, context)) is not None and text.startswith(before, base):
+                return base + _shared_length(prompt, text[base : base + len(prompt)])
+        # The chat opens with this turn, or the messages before it are written in another way once it follows.
+        sample = self._template.sample
+        prompt, answered = (
+            sample(QUESTION, prompt=True),
+            sample(QUESTION, {"role": "assistant", "content": MARK}, QUESTION),
         )
+        header = prompt[_shared_length(sample(QUESTION), prompt) : _shared_length(prompt, answered)]
+        if not header or (found := text.find(header, max(base, floor))) < 0:
+            raise ValueError(f"it does not show where the assistant's turns start. {_ADVICE}")
+        return found + len(header)
 
-    def render(messages: list[Any], add_generation_prompt: bool = False) -> str:
-        given = {"messages": messages, "tools": chat.tools, "documents": None}
-        return _compiled(template).render(special_tokens | given, add_generation_prompt=add_generation_prompt)
+    def _end(self, index: int, anchor: int | None, context: list[Message], start: int) -> int:
+        text, base = self._text, 0 if anchor is None else self._anchors[anchor]
+        if index == len(self._messages) - 1:
+            return len(text)
+        as_last = self._after(anchor, [*context, self._messages[index]]) or ""
+        if base + len(as_last) > start and text.startswith(as_last, base):
+            return base + len(as_last)
+        # A last turn is written in another way, as with Qwen3's reasoning. So look for the token that closes a turn.
+        middle = self._template.sample(QUESTION, {"role": "assistant", "content": MARK}, QUESTION).partition(MARK)[2]
+        closers = re.findall(rf"\A\s*({_TAG})", middle) + re.findall(rf"({_TAG})\s*\Z", as_last)
+        pattern = re.compile(f"({'|'.join(map(re.escape, closers))})\n?")
+        if not closers or not (closing := pattern.search(text, max(start, self._last_marks.get(index, 0)))):
+            raise ValueError(f"it closes a turn with no token. {_ADVICE}")
+        return closing.end()
 
+    def find(self) -> dict[int, Range]:
+        """By each turn's message index, and as positions in the text without its marks."""
+        turns, end = {}, 0
+        for index, anchor, context in self._contexts():
+            start = max(end, self._start(anchor, context, end))
+            turns[index] = start, (end := self._end(index, anchor, context, start))
+        edges = [edge for turn in turns.values() for edge in turn]
+        for index, position in self._anchors.items():
+            is_inside = bisect.bisect_left(edges, position) % 2 == 1
+            if not (turns[index][0] < position <= turns[index][1] if index in turns else not is_inside):
+                raise ValueError(f"it does not keep message {index + 1} apart from the others. {_ADVICE}")
+        marks = [match.end() for match in _MARKS.finditer(self._text)]
+        plain = [edge - _MARK_LENGTH * bisect.bisect_right(marks, edge) for edge in edges]
+        return dict(zip(turns, zip(plain[::2], plain[1::2], strict=True), strict=True))
+
+
+def _generation_blocks(template: Template, chat: Chat, messages: list[Message]) -> list[Range]:
+    """Transformers' own count of these positions is wrong inside a macro, and quadratic in the chat's length."""
+
+    def with_mark(tag: re.Match[str]) -> str:
+        opening, closing = ("endif", "endgeneration") if tag[2] else ("generation", "if true")
+        return f"{{%{tag[1]} {opening} %}}{MARK}{{% {closing} {tag[3]}%}}"
+
+    parts = template.render(chat, messages, source=_GENERATION.sub(with_mark, template.source)).split(MARK)
+    edges = list(itertools.accumulate(map(len, parts[:-1])))
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+@contextlib.contextmanager
+def _naming_failures(chat: Chat, tokenizer: Tokenizer) -> Iterator[None]:
     try:
-        text = render(chat.messages)
-        if _EDGE in text:
-            return text.split(_EDGE)
-        edges = [0, *_turn_edges(text, chat.messages, render), len(text)]
+        yield
+    except UserError:
+        raise
     except Exception as error:  # A template is a program, and can fail in any way.
-        raise UserError(f"{chat.place}: the chat template of {tokenizer.name} fails: {error!s:.200}") from error
-    return [text[start:end] for start, end in itertools.pairwise(itertools.accumulate(edges, max))]
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise UserError(f"{chat.place}: the chat template of {tokenizer.name} fails: {reason:.200}.") from error
+
+
+def render(chat: Chat, tokenizer: Tokenizer) -> Rendered:
+    with _naming_failures(chat, tokenizer):
+        template = template_for(chat, tokenizer)
+        messages = [template.adapted(message) for message in chat.messages]
+        marked = [_marked(index, message) for index, message in enumerate(messages)]
+        tools = chat.tools and [_with_marked_name(chat.tools[0], _mark(0, _TOOLS)), *chat.tools[1:]]
+        text, marked_text = template.render(chat, messages), template.render(chat._replace(tools=tools), marked)
+        left_out = _left_out(chat, marked, marked_text)
+        blocks = _generation_blocks(template, chat, messages) if _GENERATION.search(template.source) else []
+        if blocks and all(is_trained(message) for message in messages if message["role"] == "assistant"):
+            return Rendered(text=text, counted=blocks, left_out=left_out)
+        if _MARKS.sub("", marked_text) == text:
+            turns = _Turns(template, chat._replace(tools=tools), marked, marked_text).find()
+        else:  # The marks changed what the template does. Without them, each turn is rendered with all before it.
+            turns = _Turns(template, chat, messages, text).find()
+        counted = [turn for index, turn in turns.items() if is_trained(messages[index])]
+        if blocks:
+            skipped = [turn for index, turn in turns.items() if not is_trained(messages[index])]
+            counted = [
+                block for block in blocks if not any(block[0] < end and start < block[1] for start, end in skipped)
+            ]
+        return Rendered(text=text, counted=counted, left_out=left_out)
+
+
+def prompt_tokens(tokenizer: Tokenizer, messages: list[Message]) -> list[int]:
+    """The tokens after which a model writes the assistant's next turn."""
+    with _naming_failures(chat := Chat(messages=messages), tokenizer):
+        return tokenizer.encode([template_for(chat, tokenizer).render(chat, messages, prompt=True)])[0].tolist()
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
+    """The special token with which the template closes the assistant's turn, if there is one."""
+    if tokenizer.backend is None or not has_template(tokenizer):
+        return None
+    with _naming_failures(chat := Chat(messages=[]), tokenizer):
+        after = (
+            template_for(chat, tokenizer).sample(QUESTION, {"role": "assistant", "content": MARK}).partition(MARK)[2]
+        )
+    added = tokenizer.backend.get_added_tokens_decoder()
+    tokens = tokenizer.encode([after])[0].tolist()
+    return next((token for token in tokens if token in added and added[token].content.strip()), None)

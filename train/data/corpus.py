@@ -37,8 +37,7 @@ def _few(paths: Sequence[Path]) -> str:
 
 
 class _Search:
-    def __init__(self, follow_links: bool) -> None:
-        self.follow_links = follow_links
+    def __init__(self) -> None:
         self.skipped: dict[str, list[Path]] = {}
 
     def skip(self, path: Path, why: str) -> None:
@@ -51,8 +50,8 @@ class _Search:
             yield from [path] * (not path.name.endswith((SIDECAR_SUFFIX, MARKS_SUFFIX)))
         elif not path.is_dir():
             self.skip(path, "not a regular file")
-        elif (real := path.resolve()) in above or (above and path.is_symlink() and not self.follow_links):
-            self.skip(path, "a link to a folder, which is not followed")
+        elif (real := path.resolve()) in above:
+            self.skip(path, "a link to a folder above it")
         elif _is_output(path):
             self.skip(path, "the output of fp8jax")
         else:
@@ -75,10 +74,10 @@ class _Search:
             self.skip(folder, "the output of fp8jax")
 
 
-def find_files(patterns: Sequence[str], follow_links: bool = True) -> list[Path]:
+def find_files(patterns: Sequence[str]) -> list[Path]:
     """The files behind paths, folders and globs, each once, in a fixed order. What is left out is named."""
     found: dict[Path, Path] = {}
-    search = _Search(follow_links)
+    search = _Search()
     for pattern in patterns:
         path = typed_path(pattern, "The data's path")
         matches = [path] if os.path.lexists(path) else list(search.matches(path))

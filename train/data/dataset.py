@@ -146,11 +146,10 @@ class Dataset:
             return jax.make_array_from_callback((data.batch_size * pieces, width), NamedSharding(mesh, TOKENS), shard)
 
         tokens = placed(lambda rows: rows.tokens, length + 1)
-        if data.mask_documents:
-            counted = placed(lambda rows: (rows.counted & ~rows.starts_document)[:, 1:], length)
-            documents = placed(lambda rows: rows.starts_document.cumsum(axis=1, dtype=np.int32), length)
-            return Batch(tokens, counted, documents, pieces)
-        return Batch(tokens, placed(lambda rows: rows.counted[:, 1:], length) if is_partial else None, None, pieces)
+        is_masked = any(windows.is_masked for windows, _ in parts)
+        counted = placed(lambda rows: rows.targets(is_masked), length) if is_partial or is_masked else None
+        documents = placed(Rows.documents, length) if is_masked else None
+        return Batch(tokens=tokens, counted=counted, documents=documents, pieces=pieces)
 
     def batch(self, mesh: Mesh, index: int) -> Batch:
         index = max(index, self._start)

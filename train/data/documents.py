@@ -4,23 +4,23 @@ import bz2
 import contextlib
 import gzip
 import io
-import itertools
 import json
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from ..console import warn
 from ..errors import UserError
+from .messages import CHAT_FIELDS, Chat, read_chat
 
 PIECE = 1 << 16  # Characters.
 MAX_LINE = 1 << 28  # Characters in a line of JSON Lines, which is parsed whole.
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson")
 
-_ROLES = ("system", "user", "assistant", "tool")
+_PARQUET_ROWS = 64  # That are in memory at once.
 _UNDECODABLE = re.compile("[\ud800-\udfff]")  # Such bytes arrive as lone surrogates.
 # How files start that are not text, for the message alone: the suffix decides how a file is read.
 _SIGNATURES = {
@@ -35,12 +35,6 @@ _SIGNATURES = {
     rb"%PDF-\d": "a PDF. Extract its text first",
     rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run git lfs pull",
 }
-
-
-class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    tools: Any
-    place: str
 
 
 def _open_zstd(path: Path) -> Any:
@@ -99,32 +93,19 @@ def _no_text(place: str, text_field: str, fields: Iterable[str]) -> UserError:
     )
 
 
-def _chat(messages: list[Any], tools: Any, place: str) -> Chat:
-    for number, message in enumerate(messages, 1):
-        speaks = isinstance(message, dict) and (message.get("content") is not None or message.get("tool_calls"))
-        if not (speaks and isinstance(message.get("role"), str)):
-            raise UserError(f'{place}: message {number} is not like {{"role": "user", "content": "Hello"}}.')
-        # A template would write such a role as it is, and the loss would pass over an "Assistant".
-        if (role := message["role"]) != (usual := role.strip(" \t.:").lower()) and usual in _ROLES:
-            raise UserError(f"{place}: message {number} has the role {role!r}. Write it as {usual!r}.")
-    if "assistant" not in (roles := dict.fromkeys(message["role"] for message in messages)):
-        found = f"Its roles are: {', '.join(roles)!r:.100}" if roles else "It is empty"
-        raise UserError(f"{place}: this chat has no assistant turn to learn from. {found}.")
-    # Parquet gives every message every field.
-    stated = [{key: of for key, of in message.items() if of is not None or key == "content"} for message in messages]
-    return Chat(stated, tools, place)
-
-
-def _document(record: dict[str, Any], text_field: str, place: str, fields: Iterable[str]) -> str | Chat:
-    value = record.get(text_field) if text_field in record or text_field != "text" else record.get("messages")
-    if not (isinstance(value, list) or (isinstance(value, str) and text_field in record)):
+def _document(record: dict[str, object], text_field: str, place: str, fields: Iterable[str]) -> str | Chat:
+    """The record's text. Failing that, and under the default `text_field`, its chat."""
+    field = "messages" if text_field == "text" and record.get("text") is None else text_field
+    if not isinstance(value := record.get(field), list | str):
         raise _no_text(place, text_field, fields)
-    text = (
-        value if isinstance(value, str) else json.dumps([value, record.get("tools")], ensure_ascii=False, default=str)
-    )
+    document = value if isinstance(value, str) and field != "messages" else read_chat(value, record, place)
+    try:
+        text = document if isinstance(document, str) else json.dumps(document, ensure_ascii=False)
+    except (TypeError, RecursionError) as error:  # Such as a timestamp in Parquet.
+        raise UserError(f"{place}: this chat holds a value that is no text ({error}). Save it as a string.") from error
     if _UNDECODABLE.search(text):
         raise UserError(f"{place}: this is not UTF-8 text: it escapes half of a surrogate pair.")
-    return value if isinstance(value, str) else _chat(value, record.get("tools"), place)
+    return document
 
 
 def json_documents(path: Path, text_field: str) -> Iterator[str | Chat]:
@@ -144,18 +125,26 @@ def json_documents(path: Path, text_field: str) -> Iterator[str | Chat]:
             yield _document(fields, text_field, f"{path}, line {number}", fields)
 
 
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object in a column the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
+    return [_without_nulls(entry) for entry in value] if isinstance(value, list) else value
+
+
 def _parquet_documents(path: Path, text_field: str) -> Iterator[str | Chat]:
     import pyarrow.parquet
 
     try:
         with path.open("rb") as file, pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
             columns = table.schema_arrow.names
-            read = [text_field if text_field in columns or text_field != "text" else "messages"]
-            if read[0] not in columns:
+            sources = [name for name in columns if name == text_field or (name, text_field) == ("messages", "text")]
+            if not sources:
                 raise _no_text(str(path), text_field, columns)
-            batches = table.iter_batches(256, columns=read + ["tools"] * ("tools" in columns))
-            for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield _document(row, text_field, f"{path}, row {number}", columns)
+            batches = table.iter_batches(_PARQUET_ROWS, columns=[*sources, *{*CHAT_FIELDS}.intersection(columns)])
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+            for number, row in enumerate(rows, 1):
+                yield _document(_without_nulls(row), text_field, f"{path}, row {number}", columns)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {str(error).splitlines()[0]}") from error
 

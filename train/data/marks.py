@@ -15,6 +15,7 @@ class Span(NamedTuple):
     tokens: np.ndarray
     starts_document: bool = False
     counted: bool = True
+    is_chat: bool = False
 
     def mark(self, position: int) -> bytes:
         flags = _STARTS * self.starts_document | _UNCOUNTED * (not self.counted)

@@ -1,21 +1,26 @@
-"""Documents as one stream of tokens. A long one is encoded in pieces, and gets the tokens that it would get whole."""
+"""Documents as one stream of tokens. A long text is encoded in pieces, and gets the tokens that it would get whole."""
 
 import itertools
 import operator
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..console import warn
-from .documents import PIECE, Chat, documents, json_documents, text_pieces
+from .chat import Range, render
+from .documents import PIECE, documents
 from .marks import Span
+from .messages import Chat
 from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import tokenizers
 
 BATCH_CHARACTERS = 1 << 20  # Enough to keep a tokenizer's threads busy.
 FIRST_PROGRESS = 2.0  # Seconds.
@@ -28,9 +33,9 @@ _BOUNDARIES = (re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)"), re.compile(r"(?<=\
 
 class _Piece(NamedTuple):
     text: str
-    skipped: int  # Its first tokens are those of text that the piece before has already given.
+    skipped: int  # How many of its first tokens the piece before has already given.
     is_first: bool = False
-    turns: Sequence[str] = ()  # Of a chat: the text in parts, of which every second one is the assistant's.
+    counted: Sequence[Range] | None = None  # In a chat, the characters that the loss counts.
 
 
 def _tokens_before(tokenizer: Tokenizer, text: str, cut: int) -> int | None:
@@ -52,14 +57,8 @@ def _find_cut(tokenizer: Tokenizer, text: str) -> tuple[int, int] | None:
     return None
 
 
-def _pieces(tokenizer: Tokenizer, document: Iterable[str] | Chat) -> Iterator[_Piece]:
+def _pieces(tokenizer: Tokenizer, document: Iterable[str]) -> Iterator[_Piece]:
     """Each piece starts with the end of the one before, so that no tokenizer takes it for the start of a text."""
-    if isinstance(document, Chat):
-        from .chat import rendered
-
-        turns = rendered(document, tokenizer)
-        yield _Piece("".join(turns), 0, turns=turns)
-        return
     held, skipped = "", 0
     for text in document:
         held += text
@@ -72,17 +71,29 @@ def _pieces(tokenizer: Tokenizer, document: Iterable[str] | Chat) -> Iterator[_P
     yield _Piece(held, skipped)
 
 
-def _turn_spans(tokenizer: Tokenizer, turns: Sequence[str], whole: np.ndarray, *apart: np.ndarray) -> Iterator[Span]:
-    """A token that holds any of the assistant's text counts. `apart` has each part's tokens, encoded alone."""
-    edges = list(itertools.accumulate(map(len, apart), initial=0))
-    if not np.array_equal(np.concatenate(apart), whole):
-        for index, start in enumerate(tokenizer.encode(list(itertools.accumulate(turns)))):
-            shared = min(len(start), len(whole))
-            same = int(np.argmin(np.append(start[:shared] == whole[:shared], False)))
-            edges[index + 1] = max(edges[index], same + (index % 2 and same < len(start)))
-    spans = (Span(whole[start:end], counted=at % 2 == 1) for at, (start, end) in enumerate(itertools.pairwise(edges)))
-    for index, span in enumerate(span for span in spans if len(span.tokens)):
-        yield span._replace(starts_document=index == 0)
+def _documents_in_pieces(files: Iterable[Path], tokenizer: Tokenizer, text_field: str) -> Iterator[Iterable[_Piece]]:
+    left_out: dict[str, list] = {}  # For each kind of text: the first chat that lost it, and how many did.
+    for document in (document for path in files for document in documents(path, text_field)):
+        if not isinstance(document, Chat):
+            yield _pieces(tokenizer, document)
+            continue
+        chat = render(document, tokenizer)
+        for kind in chat.left_out:
+            left_out.setdefault(kind, [document.place, 0])[1] += 1
+        yield [_Piece(chat.text, 0, counted=chat.counted)]
+    for kind, (place, count) in left_out.items():
+        warn(f"The chat template of {tokenizer.name} leaves out {kind} in {count:,} chat(s), first at {place}.")
+
+
+def _chat_spans(encoding: "tokenizers.Encoding", counted: Sequence[Range]) -> Iterator[Span]:
+    """A token counts if it holds any of the assistant's text."""
+    tokens, (starts, ends) = np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+    starts = np.minimum(starts, ends - 1)  # Some tokenizers trim the offsets of a space until nothing is left.
+    firsts, lasts = np.array([(start, end) for start, end in counted if start < end] + [(1 << 62, 1 << 62)]).T
+    counts = firsts[np.searchsorted(lasts, starts, side="right")] < ends
+    edges = [0, *(np.flatnonzero(np.diff(counts)) + 1).tolist(), len(tokens)] if len(tokens) else []
+    for start, end in itertools.pairwise(edges):
+        yield Span(tokens[start:end], starts_document=start == 0, counted=bool(counts[start]), is_chat=True)
 
 
 def _batches(texts: Iterable[Iterable[_Piece]], characters: int) -> Iterator[list[_Piece]]:
@@ -96,14 +107,20 @@ def _batches(texts: Iterable[Iterable[_Piece]], characters: int) -> Iterator[lis
     yield batch
 
 
-def _with_tokens(
+def _with_spans(
     tokenizer: Tokenizer, batches: Iterator[list[_Piece]], ahead: bool
-) -> Iterator[tuple[_Piece, list[np.ndarray]]]:
+) -> Iterator[tuple[_Piece, list[Span]]]:
     """The tokenizer spreads a batch over every core. With `ahead`, this thread meanwhile reads the next."""
 
-    def encode(batch: list[_Piece]) -> list[tuple[_Piece, list[np.ndarray]]]:
-        tokens = iter(tokenizer.encode([text for piece in batch for text in (piece.text, *piece.turns)]))
-        return [(piece, list(itertools.islice(tokens, 1 + len(piece.turns)))) for piece in batch]
+    def encode(batch: list[_Piece]) -> list[tuple[_Piece, list[Span]]]:
+        if tokenizer.backend is None or all(piece.counted is None for piece in batch):
+            every = tokenizer.encode([piece.text for piece in batch])
+            return [(piece, [Span(tokens)]) for piece, tokens in zip(batch, every, strict=True)]
+        encodings = tokenizer.backend.encode_batch([piece.text for piece in batch], add_special_tokens=False)
+        return [
+            (piece, [Span(np.array(of.ids, np.uint32))] if piece.counted is None else [*_chat_spans(of, piece.counted)])
+            for piece, of in zip(batch, encodings, strict=True)
+        ]
 
     with ThreadPoolExecutor(1) as pool:
         pending = []
@@ -115,26 +132,24 @@ def _with_tokens(
             yield from last.result()
 
 
-def _encoded(tokenizer: Tokenizer, texts: Iterable[Iterable[_Piece]], batch_characters: int) -> Iterator[Span]:
-    before, after, between = (np.array(ids, np.uint32) for ids in (tokenizer.begin, tokenizer.end, tokenizer.separator))
-    closing, in_text = np.concatenate([after, between]), False
-    for piece, (tokens, *apart) in _with_tokens(tokenizer, _batches(texts, batch_characters), batch_characters > 1):
-        if piece.is_first and in_text:
-            yield Span(closing)
-        if in_text := not piece.turns:  # A chat's template writes all of its special tokens.
-            yield Span(np.concatenate([before, tokens]), True) if piece.is_first else Span(tokens[piece.skipped :])
-        else:
-            yield from _turn_spans(tokenizer, piece.turns, tokens, *apart)
-    if in_text:
-        yield Span(after)
-
-
 def span_stream(
     files: Iterable[Path], tokenizer: Tokenizer, text_field: str, batch_characters: int = BATCH_CHARACTERS
 ) -> Iterator[Span]:
     """Each document with the special tokens that its tokenizer adds, and the separator between two of them."""
-    texts = (_pieces(tokenizer, document) for path in files for document in documents(path, text_field))
-    return _encoded(tokenizer, texts, batch_characters)
+    before, after, between = (np.array(ids, np.uint32) for ids in (tokenizer.begin, tokenizer.end, tokenizer.separator))
+    batches, in_text = _batches(_documents_in_pieces(files, tokenizer, text_field), batch_characters), False
+    for piece, spans in _with_spans(tokenizer, batches, ahead=batch_characters > 1):
+        if piece.is_first and in_text:
+            yield Span(np.concatenate([after, between]))
+        in_text = piece.counted is None
+        if not in_text:  # A chat's template writes all of its special tokens.
+            yield from spans
+        elif piece.is_first:
+            yield Span(np.concatenate([before, spans[0].tokens]), starts_document=True)
+        else:
+            yield Span(spans[0].tokens[piece.skipped :])
+    if in_text:
+        yield Span(after)
 
 
 def token_stream(
@@ -143,39 +158,10 @@ def token_stream(
     return (span.tokens for span in span_stream(files, tokenizer, text_field, batch_characters))
 
 
-def _whole(tokenizer: Tokenizer, document: str | Chat) -> Iterable[_Piece]:
-    return _pieces(tokenizer, document) if isinstance(document, Chat) else [_Piece(document, 0)]
-
-
-def released_stream(files: Iterable[Path], tokenizer: Tokenizer, text_field: str) -> Iterator[Span]:
-    """The tokens that version 0.1.0 made, for the runs that it started. `tokenizer` is from `Tokenizer.as_released`."""
-
-    def cut_at_line_breaks(path: Path) -> Iterator[_Piece]:
-        held = ""
-        for text in text_pieces(path, text_field):
-            held += text
-            clean = re.match(r"(?s).*\S\n(?=\S)", held)
-            cut = clean.end() if clean else 0 if len(held) < _LONGEST_PIECE else len(held)
-            yield _Piece(held[:cut], 0)
-            held = held[cut:]
-        yield _Piece(held, 0)
-
-    def texts() -> Iterator[Iterable[_Piece]]:
-        for path in files:
-            if path.suffix.lower() in (".jsonl", ".ndjson"):
-                yield from (_whole(tokenizer, document) for document in json_documents(path, text_field))
-            else:
-                yield cut_at_line_breaks(path)
-
-    return _encoded(tokenizer, texts(), BATCH_CHARACTERS)
-
-
-def with_progress(
-    stream: Callable[..., Iterator[Span]], files: Sequence[Path], tokenizer: Tokenizer, text_field: str
-) -> Iterator[Span]:
-    """`stream` of `files`, with a line on stderr soon after the start and then twice a minute."""
+def with_progress(files: Sequence[Path], tokenizer: Tokenizer, text_field: str) -> Iterator[Span]:
+    """`span_stream`, with a line on stderr soon after the start and then twice a minute."""
     remaining, count, started, due = iter(files), 0, time.monotonic(), FIRST_PROGRESS
-    for span in stream(remaining, tokenizer, text_field):
+    for span in span_stream(remaining, tokenizer, text_field):
         yield span
         count += len(span.tokens)
         if (spent := time.monotonic() - started) > due:

@@ -52,7 +52,8 @@ def write_tokens(stream: Iterable[Span], tokenizer: Tokenizer, out: Path, source
             for span in (span for span in stream if len(span.tokens)):
                 if span.starts_document or span.counted != is_counted:
                     marks.write(span.mark(count))
-                if not (is_counted := span.counted):
+                is_counted = span.counted
+                if span.is_chat:
                     description["chat"] = True
                 file.write(span.tokens.astype(dtype).tobytes())
                 count += len(span.tokens)

@@ -1,47 +1,63 @@
-"""Text to tokens and back: UTF-8 bytes, or a Hugging Face tokenizer."""
+"""Text to tokens and back: UTF-8 bytes, or a tokenizer that transformers loads."""
 
 import dataclasses
-import functools
+import datetime
 import hashlib
 import json
+import os
 import re
-import shutil
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..console import warn
 from ..errors import UserError
-from ..files import typed_path
+from ..files import replacing, typed_path
+from .tokenizer_json import in_version_1
 
+if TYPE_CHECKING:
+    import tokenizers
+    import transformers
+
+DEFINITION, SETTINGS, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
+    *(DEFINITION, SETTINGS, GENERATION, "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),  # Other loaders need these.
 )
+_PLAIN_CLASS = "PreTrainedTokenizerFast"  # Runs tokenizer.json as it is. Transformers 4 and 5 both know this name.
+_CONVERTED_FROM = "converted_from_digest"  # A converted tokenizer.json keeps the digest that token files know it by.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tokenizer:
+    """With no arguments, the tokenizer in which each byte is a token."""
+
     name: str = "bytes"
-    digest: str = "bytes"
+    digest: str = "bytes"  # Of tokenizer.json. Equal digests give each token the same meaning.
     vocab_size: int = 256
     end_of_text: int | None = None
     path: Path | None = None
-    backend: Any = None  # From the tokenizers library.
-    begin: tuple[int, ...] = ()  # What the tokenizer itself puts before a text,
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, repr=False)
+    pretrained: "transformers.PreTrainedTokenizerFast | None" = None
+    backend: "tokenizers.Tokenizer | None" = None
+    begin: tuple[int, ...] = ()  # The special tokens that the tokenizer puts before a text,
     end: tuple[int, ...] = ()  # and after it.
-    separator: tuple[int, ...] = (10,)  # What then goes between two documents.
+    separator: tuple[int, ...] = (10,)  # What goes between two documents, after `end`.
+    date: datetime.date = dataclasses.field(default_factory=datetime.date.today)  # "Today" in a chat template.
+
+    @property
+    def class_name(self) -> str:
+        return str(json.loads(self.files[SETTINGS])["tokenizer_class"]) if self.files else _PLAIN_CLASS
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's tokens, with no special token added."""
         if self.backend is None:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        encoded = self.backend.encode_batch(list(texts), add_special_tokens=False)
+        encoded = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encoded]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -49,40 +65,21 @@ class Tokenizer:
             return bytes(token for token in tokens if token < 256).decode(errors="replace")
         return self.backend.decode(list(tokens))
 
-    @functools.cached_property
-    def chat_settings(self) -> tuple[str | None, dict[str, str]]:
-        """The chat template, and the special tokens by the names that it knows them by."""
-        if self.path is None:
-            return None, {}
-        try:
-            files = [path for name in (FILES[2], FILES[1]) if (path := self.path.with_name(name)).exists()]
-            stated = {key: of for path in files for key, of in json.loads(path.read_bytes()).items() if of is not None}
-            template = stated.get("chat_template")
-            if (own := self.path.with_name(FILES[3])).exists():
-                template = own.read_text(encoding="utf-8-sig")
-            elif isinstance(template, list):
-                template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"Cannot read the chat template of {self.name}: {error!r:.200}") from error
-        tokens = {key: of.get("content") if isinstance(of, dict) else of for key, of in stated.items()}
-        return template, {key: of for key, of in tokens.items() if key.endswith("_token") and isinstance(of, str)}
-
-    def as_released(self) -> "Tokenizer":
-        """As version 0.1.0 used it: with no begin token, and with only tokenizer_config.json to name the end token."""
-        if self.path is None:
-            return self
-        end = _named_end(self.backend, self.path.with_name(FILES[1]))
-        separator = tuple(self.encode(["\n"])[0].tolist()) if end is None else (end,)
-        return dataclasses.replace(self, begin=(), end=(), separator=separator)
-
     def copy_to(self, folder: Path) -> None:
-        """Writes the tokenizer's files into `folder`. Bytes have none."""
-        if self.path is None or self.path.parent.resolve() == folder.resolve():
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, source in zip(FILES, (self.path, *map(self.path.with_name, FILES[1:])), strict=True):
-            if source.exists():
-                shutil.copyfile(source, folder / name)
+        """Makes this the only tokenizer in `folder`. Bytes have no files.
+
+        This is not `save_pretrained`, which rewrites tokenizer.json and so changes the digest that token files hold,
+        and in transformers 5 writes settings that transformers 4 cannot load.
+        """
+        for name, content in self.files.items():
+            with replacing(folder / name) as file:
+                file.write(content)
+        for name in _file_names(folder) - self.files.keys():
+            (folder / name).unlink()
+
+
+def _file_names(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for pattern in FILES for path in folder.glob(pattern)}
 
 
 def _locate(name: str) -> Path:
@@ -90,77 +87,103 @@ def _locate(name: str) -> Path:
     # A path that is mistyped is not sent to the hub.
     is_local = not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or path.parts[0] == "runs"
     if path.exists() or path.suffix == ".json" or is_local:
-        return path / FILES[0] if path.is_dir() else path
+        return path / DEFINITION if path.is_dir() else path
     import huggingface_hub
 
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*FILES, "config.json"])) / FILES[0]
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*FILES, "config.json"])) / DEFINITION
 
 
-def _setting(path: Path, key: str) -> Any:
-    return json.loads(path.read_text(encoding="utf-8-sig")).get(key) if path.exists() else None
+def _digest(definition: bytes) -> str:
+    return hashlib.sha256(definition.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
-def _named_end(backend: Any, path: Path) -> int | None:
-    token = _setting(path, "eos_token")
-    token = token["content"] if isinstance(token, dict) else token
-    end = backend.token_to_id(token) if token else None
-    if token and end is None:
-        warn(f"{path} names the eos_token {token!r}, which the tokenizer lacks.")
+def _read_files(path: Path) -> dict[str, bytes]:
+    """The files beside the definition at `path`, made to stand alone: a copy of them loads as the same tokenizer."""
+    paths = {name: path.parent / name for name in sorted(_file_names(path.parent))} | {DEFINITION: path}
+    files = {name: source.read_bytes().removeprefix(b"\xef\xbb\xbf") for name, source in paths.items()}
+    stated = json.loads(files.get(SETTINGS, "{}"))
+    settings, definition = dict(stated), json.loads(files[DEFINITION])
+    if definition.get("version") == "2.0":
+        settings[_CONVERTED_FROM] = _digest(files[DEFINITION])
+        files[DEFINITION] = json.dumps(in_version_1(definition), ensure_ascii=False).encode()
+    # With no class, a loader takes the model's, whose rules replace the file's. A repository's own code is never run.
+    if settings.pop("auto_map", None) or settings.get("tokenizer_class") in (None, "TokenizersBackend"):
+        settings["tokenizer_class"] = _PLAIN_CLASS
+    for key in (key for key, token in stated.items() if key.endswith("_token") and isinstance(token, dict)):
+        settings[key] = {"__type": "AddedToken"} | stated[key]  # Transformers refuses a token that lacks its type.
+    if settings != stated:
+        files[SETTINGS] = json.dumps(settings, indent=2).encode()
+    generation, model = json.loads(files.get(GENERATION, "{}")), path.with_name("config.json")
+    if not settings.get("eos_token") and generation.get("eos_token_id") is None and model.exists():
+        end = json.loads(model.read_bytes()).get("eos_token_id")
+        files |= {GENERATION: json.dumps(generation | {"eos_token_id": end}).encode()} if end is not None else {}
+    return files
+
+
+def _from_files(files: Mapping[str, bytes]) -> "transformers.PreTrainedTokenizerFast":
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or the import says that torch is missing.
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        Tokenizer(files=files).copy_to(Path(folder))
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _end_in_generation_config(files: Mapping[str, bytes], vocab_size: int) -> int | None:
+    end = json.loads(files.get(GENERATION, "{}")).get("eos_token_id")
+    end = next(iter(end), None) if isinstance(end, list) else end
+    if end is not None and not (type(end) is int and 0 <= end < vocab_size):
+        warn(f"The model's eos_token_id is {end!r}, which the tokenizer lacks. A line break parts documents.")
+        return None
     return end
 
 
-def _end_of_text(backend: Any, path: Path, vocab_size: int) -> int | None:
-    """From the first of the tokenizer's and the model's files that states it."""
-    for name in FILES[1:3]:
-        if (end := _named_end(backend, path.with_name(name))) is not None:
-            return end
-    for name in (FILES[4], "config.json"):
-        end = _setting(path.with_name(name), "eos_token_id")
-        if (end := end[0] if isinstance(end, list) and end else end) in (None, []):
-            continue
-        if type(end) is int and 0 <= end < vocab_size:
-            return end
-        warn(f"{path.with_name(name)} has the eos_token_id {end!r}, which the tokenizer lacks.")
-    return None
-
-
-def _special_tokens(backend: Any, end_of_text: int | None) -> list[tuple[int, ...]]:
-    """`begin`, `end` and `separator`, from what the tokenizer does to a sample."""
+def _with_special_tokens(tokenizer: Tokenizer, backend: "tokenizers.Tokenizer") -> Tokenizer:
+    """Finds `begin`, `end` and `separator` from what the tokenizer does to a sample."""
 
     def ids(text: str, special: bool = False) -> tuple[int, ...]:
         return tuple(backend.encode(text, add_special_tokens=special).ids)
 
-    bare, whole = ids("a b 1 ."), ids("a b 1 .", special=True)
+    bare, whole, line = ids("a b 1 ."), ids("a b 1 .", special=True), ids("a b 1 .\n")
     start = max(at for at in range(len(whole) - len(bare) + 1) if whole[at : at + len(bare)] == bare)
     begin, end = whole[:start], whole[start + len(bare) :]
-    if end_of_text is not None:
-        return [begin, end, () if end_of_text in end else (end_of_text,)]
-    # Alone, a line break could get the mark of a text's start.
-    line = ids("a b 1 .\n")
-    return [begin, end, line[len(bare) :] if line[: len(bare)] == bare else ids("\n")]
+    if tokenizer.end_of_text is not None:
+        separator = () if tokenizer.end_of_text in end else (tokenizer.end_of_text,)
+    else:  # Encoded alone, a line break could get the space that SentencePiece puts at the start of a text.
+        separator = line[len(bare) :] if line[: len(bare)] == bare else ids("\n")
+    return dataclasses.replace(tokenizer, begin=begin, end=end, separator=separator)
+
+
+def _load(name: str) -> Tokenizer:
+    files = _read_files(path := _locate(name))
+    pretrained = _from_files(files)
+    backend = pretrained.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    vocab_size, end = max(backend.get_vocab().values()) + 1, pretrained.eos_token_id
+    tokenizer = Tokenizer(
+        name=name,
+        digest=json.loads(files[SETTINGS]).get(_CONVERTED_FROM) or _digest(files[DEFINITION]),
+        vocab_size=vocab_size,
+        end_of_text=_end_in_generation_config(files, vocab_size) if end is None else end,
+        path=path,
+        files=files,
+        pretrained=pretrained,
+        backend=backend,
+    )
+    return _with_special_tokens(tokenizer, backend)
 
 
 def load_tokenizer(name: str | None) -> Tokenizer:
     """`name` is a tokenizer.json, a folder that holds one, or a hub name. None and "bytes" mean UTF-8 bytes."""
     if name is None or name.lower() == "bytes":
         return Tokenizer()
-    import tokenizers
-
     try:
-        path = _locate(name)
-        definition = path.read_text(encoding="utf-8-sig")
-        unlimited = json.loads(definition) | {"padding": None, "truncation": None}
-        backend: Any = tokenizers.Tokenizer.from_str(json.dumps(unlimited))
-        backend = backend.compile() if hasattr(backend, "compile") else backend  # From tokenizers 1.0 on.
-        vocab_size = max(backend.get_vocab().values()) + 1
-        end_of_text = _end_of_text(backend, path, vocab_size)
-        special = _special_tokens(backend, end_of_text)
+        return _load(name)
     except UserError:
         raise
-    except Exception as error:  # The hub's client and the Rust parser share no narrower class.
+    except Exception as error:  # The hub's client, transformers and the Rust parser share no narrower class.
         raise UserError(
             f"Cannot load the tokenizer {name!r}: {(str(error).splitlines() or [type(error).__name__])[0]}\n"
             "Give a tokenizer.json, a folder that holds one, or a hub name."
         ) from error
-    digest = hashlib.sha256(definition.encode()).hexdigest()[:16]
-    return Tokenizer(name, digest, vocab_size, end_of_text, path, backend, *special)

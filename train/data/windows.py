@@ -30,20 +30,32 @@ class Rows(NamedTuple):
     def empty(count: int, length: int) -> "Rows":
         return Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, bool, bool)))
 
+    def targets(self, is_masked: bool) -> np.ndarray:
+        """[rows, length - 1]: the targets that the loss counts. Under masks, nothing predicts a document's start."""
+        return (self.counted & ~self.starts_document if is_masked else self.counted)[:, 1:]
+
+    def documents(self) -> np.ndarray:
+        """Under masks, a token attends only to the tokens of its row that have the same number."""
+        return self.starts_document.cumsum(axis=1, dtype=np.int32)
+
 
 class Windows:
-    """Text is cut every `length` tokens. Chats are packed whole, and the rest of their window is padding."""
+    """Text is cut every `length` tokens. Chats are packed whole, and the rest of their window is padding.
 
-    def __init__(self, corpus: Corpus, length: int, with_documents: bool = False) -> None:
-        self.corpus, self.length, self._with_documents = corpus, length, with_documents
+    `mask_documents` is the config's value: None keeps chats apart, and lets a text attend to the texts before it.
+    """
+
+    def __init__(self, corpus: Corpus, length: int, mask_documents: bool | None = None) -> None:
+        self.corpus, self.length, self._masks_text = corpus, length, bool(mask_documents)
         files = corpus.files
         chats = {index: packed(file.marks, file.count, length) for index, file in enumerate(files) if file.is_chat}
         self._bounds = {index: bounds for index, (bounds, _) in chats.items()}
         self.has_chats, self.cut_chats = bool(chats), sum(cut for _, cut in chats.values())
+        self.is_masked = self.has_chats if mask_documents is None else mask_documents
         counts = (len(self._bounds[at]) if file.is_chat else file.count // length for at, file in enumerate(files))
         self._first_windows, self._first_tokens = np.cumsum([0, *counts]), np.cumsum([0, *(f.count for f in files)])
         self.count, self.tokens = int(self._first_windows[-1]), int(self._first_tokens[-1])
-        if with_documents and corpus.end_of_text is None and (bare := [f for f in files if not f.mark_count]):
+        if mask_documents and corpus.end_of_text is None and (bare := [f for f in files if not f.mark_count]):
             raise UserError(
                 f"data.mask_documents is set, but nothing says where the documents of {bare[0].path} end.\n"
                 "Make the file with fp8jax tokenize, or name a data.tokenizer whose end token parts them."
@@ -83,7 +95,7 @@ class Windows:
             starts_document, counted = flags_at(file.marks, starts + places)
             return tokens, counted & (starts + places < ends), starts_document
         tokens = file.read(windows * self.length, self.length)
-        if not self._with_documents:
+        if not self._masks_text:
             return tokens, True, False
         if file.mark_count:
             return tokens, True, flags_at(file.marks, windows[:, None] * self.length + places)[0]

@@ -72,7 +72,7 @@ class RunFolder:
 
     def _saved(self, pattern: str) -> list[Path]:
         with reaching(self.checkpoints):
-            return [path for path in self.checkpoints.glob(pattern) if path.name != "run.json"]
+            return [path for path in self.checkpoints.glob(pattern) if not path.name.startswith(("run.json", ".lock"))]
 
     def _started(self) -> dict[str, Any]:
         """The record of a run that has something to lose."""
@@ -96,10 +96,6 @@ class RunFolder:
                 f"{self.path} started from commit {before} of {init_from}, which is now at {revision}.\n"
                 "It has no checkpoint to go on from. Choose another out_dir."
             )
-
-    @property
-    def tokenizes_as_released(self) -> bool:
-        return bool(record := self._started()) and record.get("tokenizing", 1) == 1
 
     def load_tokenizer(self, name: str | None) -> Tokenizer:
         """The run's own copy, as long as the config names the same one."""
@@ -204,8 +200,3 @@ class RunFolder:
         with replacing(self.path / "config.yaml") as file:
             file.write(yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True).encode())
         tokenizer.copy_to(self.tokenizer)
-        if tokenizer.path and load_tokenizer(str(self.tokenizer)).end_of_text != tokenizer.end_of_text:
-            # Only the model's config.json named it, and that is no file of a tokenizer.
-            generation = self.tokenizer / TOKENIZER_FILES[4]
-            stated = json.loads(generation.read_bytes()) if generation.exists() else {}
-            generation.write_text(json.dumps(stated | {"eos_token_id": tokenizer.end_of_text}))

@@ -34,7 +34,7 @@ class Inputs:
         config, folder, name = self._config, self._folder, ", ".join(paths) or "The default corpus"
         key = json.dumps([paths, config.data.tokenizer, config.data.text_field])
         try:
-            files = token_files(paths, config, self.tokenizer, folder.tokens, folder.tokenizes_as_released)
+            files = token_files(paths, config, self.tokenizer, folder.tokens)
         except MissingData:
             if not (stored := folder.stored_tokens(key)):
                 raise

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from fp8jax_train.data.stream import PIECE, released_stream, span_stream, token_stream
+from fp8jax_train.data.stream import PIECE, span_stream, token_stream
 from fp8jax_train.data.tokenizer import Tokenizer, load_tokenizer
 
 MARK = "\u2581"
@@ -48,9 +48,9 @@ def tokenizer_in(folder, style="mistral", template=(), **files):
     return load_tokenizer(str(folder))
 
 
-def streamed(folder, tokenizer, *texts, stream=span_stream):
+def streamed(folder, tokenizer, *texts):
     (folder / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return np.concatenate([span.tokens for span in stream([folder / "a.jsonl"], tokenizer, "text")]).tolist()
+    return np.concatenate([span.tokens for span in span_stream([folder / "a.jsonl"], tokenizer, "text")]).tolist()
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -81,9 +81,3 @@ def test_a_long_document_gets_the_tokens_that_it_gets_whole(tmp_path, monkeypatc
 def test_what_goes_around_a_document(tmp_path, template, files, expected):
     tokens = streamed(tmp_path, tokenizer_in(tmp_path, template=template, **files), "a", "", "a")
     assert [VOCABULARY[token] for token in tokens] == expected.replace("_", MARK).split(" ")
-
-
-def test_a_released_run_keeps_its_rules(tmp_path):
-    tokenizer = tokenizer_in(tmp_path, template=("<s>", "A"), config={"eos_token_id": 1}).as_released()
-    tokens = streamed(tmp_path, tokenizer, "a", "a", stream=released_stream)
-    assert [VOCABULARY[token] for token in tokens] == [MARK + "a", MARK, "\n", MARK + "a"]
