@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from .commands import compare, doctor, evaluate, export, generate, plan, tokenize, train, tune
+from .console import hide_repeated_errors
 from .errors import RunStopped, as_user_error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,6 +27,7 @@ app.command()(doctor.doctor)
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal must not end a run.
+    hide_repeated_errors()
     try:
         app(arguments, prog_name="fp8jax")
     except RunStopped as stop:

@@ -28,4 +28,6 @@ def as_user_error(error: Exception) -> UserError | None:
             f"Out of memory{f' ({detail})' if detail else ''}.\n"
             "Use a smaller model, batch or sequence. `fp8jax plan` shows what a config needs."
         )
+    if isinstance(error, RuntimeError) and str(error).startswith("Unable to initialize backend"):
+        return UserError(f"{str(error).splitlines()[0]:.300}\n`fp8jax doctor` checks the installation.")
     return None

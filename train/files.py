@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from .errors import UserError
 
-_ADDRESS = re.compile(r"\s*[A-Za-z][\w+.:-]*:/")  # One slash, because `Path` has already made one of two.
+_ADDRESS = re.compile(r"\s*[A-Za-z][\w+.:-]*:/")  # One slash, because `Path` turns :// into :/.
 
 
 def typed_path(typed: str | os.PathLike[str], what: str) -> Path:
@@ -41,6 +41,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A failed write does not name its file.
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -6,9 +6,10 @@ import itertools
 import json
 import logging
 import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -17,20 +18,19 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 from . import _arrays as arrays
-from ._arrays import ArrayInfo, CheckpointError, Named
+from . import _migrations as migrations
+from ._arrays import ArrayInfo, Named
+from ._errors import CheckpointError, Damaged, StorageError, cause, is_damage
 from ._folders import TRASH, folder_at
 
-__all__ = ["FORMAT", "CheckpointError", "Checkpoints", "Restored"]
+__all__ = ["FORMAT", "CheckpointError", "Checkpoints", "Restored", "StorageError"]
 
-FORMAT = 1
+FORMAT = 2
 
 _NOTES = ("data", "config", "extra")
 _PINNED_BYTES = 32 * 2**30  # XLA's pool of pinned host memory ends at 64 GiB, and rounds what it hands out.
 _log = logging.getLogger(__name__)
-
-
-class _Damaged(Exception):
-    pass
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +41,6 @@ class Restored:
     data: Any
     config: Any
     extra: Any
-
-
-def _first_line(error: BaseException) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0].split(" [")[0][:300]
 
 
 def _split(model: Any, optimizer: Any) -> dict[str, Named]:
@@ -81,7 +77,7 @@ class Checkpoints:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._wait_for_writer()  # It meets no other process, because this one may be leaving alone, on an error.
+        self._wait_for_writer()  # No barrier: after an error, this process may be the only one that leaves.
 
     def steps(self) -> list[int]:
         """The steps of the complete checkpoints, oldest first. One that is still being written is not among them."""
@@ -130,7 +126,7 @@ class Checkpoints:
         )
         try:
             self._remove_leftovers()
-            # One for each save: a manager remembers the steps, which a failed write or `set_aside` would falsify.
+            # A manager caches the list of steps, which a failed write or `set_aside` would make stale.
             manager = ocp.CheckpointManager(self.directory, options=options, item_handlers=_handlers(stored))
             manager.save(step, args=ocp.args.Composite(**items), force=True)
         except self._folder.errors as error:
@@ -156,12 +152,12 @@ class Checkpoints:
         except self._folder.errors as error:
             raise self._write_failed(error) from error
 
-    def _write_failed(self, error: Exception) -> CheckpointError:
+    def _write_failed(self, error: Exception) -> StorageError:
         intact = ""
         with contextlib.suppress(*self._folder.errors):  # The storage may be down.
-            intact = "".join(f" That of step {step} is whole." for step in self.steps()[-1:])
+            intact = "".join(f" The checkpoint of step {step} is whole." for step in self.steps()[-1:])
             self._remove_leftovers()
-        return CheckpointError(f"Could not write a checkpoint in {self.directory}: {_first_line(error)}.{intact}")
+        return StorageError(f"Could not write a checkpoint in {self.directory}: {cause(error)}.{intact}")
 
     def _remove_leftovers(self) -> None:
         if jax.process_index() == 0:
@@ -171,10 +167,13 @@ class Checkpoints:
         """Renames a checkpoint to `<step>.<reason>-<n>`, where it is neither restored nor ever deleted."""
         self.wait()
         names = (self.directory / f"{step}.{reason}-{count}" for count in itertools.count(1))
-        target = next(name for name in names if not name.exists())
-        _barrier("before setting aside")
-        if jax.process_index() == 0:
-            (self.directory / str(step)).rename(target)
+        try:
+            target = next(name for name in names if not name.exists())
+            _barrier("before setting aside")
+            if jax.process_index() == 0:
+                (self.directory / str(step)).rename(target)
+        except self._folder.errors as error:
+            raise StorageError(f"Could not set step {step} aside in {self.directory}: {cause(error)}.") from error
         _barrier("after setting aside")
         return target
 
@@ -184,32 +183,41 @@ class Checkpoints:
         The arguments are not changed. Their leaves, arrays or `jax.ShapeDtypeStruct`s, give the dtypes and shardings,
         which need not be those that were saved. Scale state is refitted to the model's history length, started fresh
         or dropped. Weights must match, and so must the optimizer state, which is only read if `optimizer` is given.
-        Damaged checkpoints are set aside once an older one has been read.
+
+        A checkpoint with a missing or wrong file is set aside, once an older one has been read. Any other failure to
+        read raises `StorageError`, and changes nothing.
         """
         self.wait()
         candidates = [saved for saved in reversed(self.steps()) if step in (None, saved)]
         if not candidates:
             which = "" if step is None else f" of step {step}"
             raise CheckpointError(f"{self.directory} holds no checkpoint{which}. Saved steps: {self.steps()}.")
-        damage: dict[int, _Damaged] = {}
+        damage: dict[int, str] = {}
         for candidate in candidates:
             try:
-                restored = self._restore(candidate, model, optimizer)
-            except _Damaged as error:
-                damage[candidate] = error
+                restored = self._restore_or_prove_damage(candidate, model, optimizer)
+            except Damaged as error:
+                damage[candidate] = str(error)  # The error itself would keep the arrays that were read.
                 continue
-            for damaged, cause in damage.items():
+            for damaged, reason in damage.items():
                 message = "The checkpoint of step %d is damaged (%s). It is set aside as %s, and step %d is used."
-                _log.warning(message, damaged, cause, self.set_aside(damaged, "damaged"), candidate)
+                _log.warning(message, damaged, reason, self.set_aside(damaged, "damaged"), candidate)
             return restored
         raise CheckpointError(
             f"The checkpoint of step {candidates[0]} in {self.directory} is damaged ({damage[candidates[0]]}), and "
             "there is no whole one to use instead. Nothing was changed."
         )
 
+    def _restore_or_prove_damage(self, step: int, model: Any, optimizer: Any) -> Restored:
+        """Orbax reports a file that it fails to look up as missing. So check the storage, and read a second time."""
+        with contextlib.suppress(Damaged):
+            return self._restore(step, model, optimizer)
+        _on_every_process(_open_every_file, self.directory / str(step))
+        return self._restore(step, model, optimizer)
+
     def _restore(self, step: int, model: Any, optimizer: Any) -> Restored:
         folder, wanted = self.directory / str(step), _split(model, optimizer)
-        index, notes = _on_every_process(_read_index, folder)
+        version, index, notes = _on_every_process(_read_index, folder)
         if optimizer is None:
             del wanted["optimizer"]
         for item, what in (("weights", "weights"), ("optimizer", "optimizer state")):
@@ -226,14 +234,17 @@ class Checkpoints:
             read[item] = _on_every_process(_read_arrays, folder / item, leaves, index[item])
             for name, checksum in arrays.checksums(read[item]).items():
                 if checksum != index[item][name].checksum:
-                    raise _Damaged(f"the checksum of {name} is wrong")
+                    raise Damaged(f"the checksum of {name} is wrong")
+            if version == 1:
+                read[item] = migrations.arrays_from_format_1(read[item])
         if fresh := len(templates) - len(read["scales"]):
             _log.warning("The checkpoint has no scale state for %d layer(s). It starts fresh.", fresh)
         if dropped := len(index["scales"].keys() - templates.keys()):
             _log.warning("The model does not use the scale state of %d layer(s). It is dropped.", dropped)
         scales = {name: arrays.fitted_scales(read["scales"].get(name), leaf) for name, leaf in templates.items()}
         model = arrays.filled(model, read["weights"] | scales)
-        return Restored(step, model, arrays.filled(optimizer, read.get("optimizer", {})), *map(notes.get, _NOTES))
+        optimizer = arrays.filled(optimizer, read.get("optimizer", {}))
+        return Restored(step=step, model=model, optimizer=optimizer, **{name: notes.get(name) for name in _NOTES})
 
 
 def _handlers(stored: dict[str, Named]) -> dict[str, Any]:
@@ -249,34 +260,50 @@ def _barrier(where: str) -> None:
         multihost_utils.sync_global_devices(f"fp8jax: {where}")
 
 
-def _on_every_process(read: Any, *args: Any) -> Any:
-    """Calls `read`. If that fails in any process, the checkpoint is damaged for all of them."""
-    result = problem = None
+def _on_every_process(read: Callable[..., _Result], folder: Path, *args: Any) -> _Result:
+    """Calls `read`. If it fails in any process, all raise: `StorageError` if any met one, and otherwise `Damaged`."""
+    problem, failures = "another process could not read it", np.array([False, False])
     try:
-        result = read(*args)
-    except (CheckpointError, PermissionError, MemoryError, jax.errors.JaxRuntimeError):
-        raise  # These say nothing against the files.
-    except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception.
-        problem = _first_line(error)
-    if jax.process_count() > 1 and multihost_utils.process_allgather(np.array(problem is not None)).any():
-        problem = problem or "another process could not read it"
-    if problem is not None:
-        raise _Damaged(problem)
+        result = read(folder, *args)
+    except (CheckpointError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # The storage clients share no narrower class.
+        problem, failures = cause(error), np.array([is_damage(error), not is_damage(error)])
+    if jax.process_count() > 1:
+        failures = multihost_utils.process_allgather(failures).any(axis=0)
+    is_damaged, has_storage_failed = failures
+    if has_storage_failed:
+        raise StorageError(f"Could not read {folder}: {problem}. Nothing was changed.")
+    if is_damaged:
+        raise Damaged(problem)
     return result
 
 
-def _read_index(folder: Path) -> tuple[dict[str, dict[str, ArrayInfo]], dict[str, Any]]:
+def _open_every_file(folder: Path) -> None:
+    for path in folder.iterdir():
+        if not path.is_dir():
+            with path.open("rb") as file:
+                file.read(1)
+        elif path != folder:  # A bucket may list a folder among its own entries.
+            _open_every_file(path)
+
+
+def _read_index(folder: Path) -> tuple[int, dict[str, dict[str, ArrayInfo]], dict[str, Any]]:
+    """The checkpoint's format, what it says of each item's arrays, and its notes."""
     reader = ocp.JsonCheckpointHandler()
     header = reader.restore(folder / "format")
-    if header["version"] != FORMAT:
-        raise CheckpointError(f"{folder} has format {header['version']}, and this fp8jax reads {FORMAT}. Upgrade it.")
-    index = {
-        item: {name: ArrayInfo(tuple(of["shape"]), of["dtype"], of["checksum"]) for name, of in entries.items()}
-        for item, entries in header["arrays"].items()
-    }
+    if (version := header["version"]) not in range(1, FORMAT + 1):
+        raise CheckpointError(f"{folder} has format {version}, and this fp8jax reads up to {FORMAT}. Upgrade fp8jax.")
+    index = {}
+    for item, entries in header["arrays"].items():
+        infos = {
+            name: ArrayInfo(stored_name=name, shape=tuple(of["shape"]), dtype=of["dtype"], checksum=of["checksum"])
+            for name, of in entries.items()
+        }
+        index[item] = migrations.index_from_format_1(infos) if version == 1 else infos
     if not (folder / "scales").exists():
         index["scales"] = {}
-    return index, {name: reader.restore(folder / name) for name in header["notes"]}
+    return version, index, {name: reader.restore(folder / name) for name in header["notes"]}
 
 
 def _read_arrays(folder: Path, wanted: Named, index: dict[str, ArrayInfo]) -> Named:
@@ -288,7 +315,9 @@ def _read_arrays(folder: Path, wanted: Named, index: dict[str, ArrayInfo]) -> Na
             return ocp.RestoreArgs(restore_type=np.ndarray)
         return ocp.ArrayRestoreArgs(sharding=sharding, global_shape=index[name].shape)
 
-    how = {name: as_saved(name, leaf) for name, leaf in wanted.items()}
-    item = {name: jax.ShapeDtypeStruct(index[name].shape, index[name].dtype) for name in wanted}
+    infos = {name: index[name] for name in wanted}
+    how = {info.stored_name: as_saved(name, wanted[name]) for name, info in infos.items()}
+    item = {info.stored_name: jax.ShapeDtypeStruct(info.shape, info.dtype) for info in infos.values()}
     request = ocp.args.PyTreeRestore(item, restore_args=how, partial_restore=True)
-    return ocp.PyTreeCheckpointHandler().restore(epath.Path(folder), args=request)
+    stored = ocp.PyTreeCheckpointHandler().restore(epath.Path(folder), args=request)
+    return {name: stored[info.stored_name] for name, info in infos.items()}

@@ -11,12 +11,9 @@ from jax.tree_util import GetAttrKey, KeyPath
 
 from .._quant import tally
 from .._quant.state import SCALES_NAME
+from ._errors import CheckpointError
 
 Named = dict[str, Any]
-
-
-class CheckpointError(ValueError):
-    """There is no checkpoint to restore, or it does not fit, or it could not be written."""
 
 
 def _name(path: KeyPath) -> str:
@@ -97,11 +94,15 @@ def _sums_of_bits(arrays: list[Array]) -> list[Array]:
     return [bits(array).sum(dtype=jnp.uint32) for array in arrays]
 
 
+def mesh_of(array: Any) -> Any:
+    return getattr(getattr(array, "sharding", None), "mesh", None)
+
+
 def checksums(arrays: Named) -> dict[str, int]:
     """The sum of each array's bit patterns, modulo 2³². It is taken on the devices, and is the same on any mesh."""
     groups: dict[Any, Named] = {}
     for name, array in sorted(arrays.items()):  # Every process must compile the same program.
-        groups.setdefault(getattr(getattr(array, "sharding", None), "mesh", None), {})[name] = array
+        groups.setdefault(mesh_of(array), {})[name] = array
     sums: Named = {}
     for mesh, group in groups.items():
         with jax.set_mesh(mesh):
@@ -109,25 +110,26 @@ def checksums(arrays: Named) -> dict[str, int]:
     return {name: int(total) for name, total in jax.device_get(sums).items()}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ArrayInfo:
     """What the index of a checkpoint says of one array."""
 
+    stored_name: str  # A migration may give the array another name.
     shape: tuple[int, ...]
     dtype: str
     checksum: int
 
 
-def _some(names: list[str]) -> str:
+def _listed(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
 def mismatch(what: str, wanted: Named, saved: dict[str, ArrayInfo]) -> str | None:
     """Why the saved arrays are not those of `wanted`, if they are not."""
     if missing := [name for name in wanted if name not in saved]:
-        return f"it lacks the {what} {_some(missing)}"
+        return f"it lacks the {what} {_listed(missing)}"
     if unused := [name for name in saved if name not in wanted]:
-        return f"there is no place for its {what} {_some(unused)}"
+        return f"there is no place for its {what} {_listed(unused)}"
     for name, leaf in wanted.items():
         if (shape := tuple(storable(leaf).shape)) != saved[name].shape:
             return f"its {name} has the shape {saved[name].shape}, not {shape}"

@@ -1,4 +1,4 @@
-"""Where checkpoints lie. On a file system Orbax renames one when it is complete. In a bucket it adds a file."""
+"""The folder of checkpoints. Orbax renames a complete checkpoint on a file system, and marks it in a bucket."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from ._arrays import CheckpointError
+from ._errors import CheckpointError, StorageError, cause
 
 TRASH = "old.deleting"  # Orbax deletes in place, where a crash would leave half a checkpoint under a step's name.
 _STEP = re.compile(r"0|[1-9][0-9]*")
@@ -17,13 +17,19 @@ _WRITTEN = {"weights", "scales", "optimizer", "data", "config", "extra", "format
 
 
 class Folder:
-    errors: tuple[type[Exception], ...] = (OSError, ValueError)  # TensorStore reports a full disk as the second.
+    errors: tuple[type[Exception], ...] = (OSError, ValueError)  # TensorStore reports a full disk as a ValueError.
 
     def __init__(self, path: Any) -> None:
         self.path = path
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.path.glob("*/") if _STEP.fullmatch(path.name))
+        try:  # `glob` would hide a failure, and a run with no checkpoints starts again from its first step.
+            with os.scandir(self.path) as entries:
+                return sorted(int(entry.name) for entry in entries if _STEP.fullmatch(entry.name) and entry.is_dir())
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.path}: {cause(error)}.") from error
 
     def is_taken(self, step: int) -> bool:
         return os.path.lexists(self.path / str(step))
@@ -39,16 +45,13 @@ class Bucket(Folder):
 
     def _numbered(self) -> dict[int, set[str]]:
         """The names in each step's folder."""
-        # The client remembers listings, which TensorStore's writes and those of other hosts falsify.
+        # The client caches listings, and does not see what TensorStore and other hosts write.
         if file_system := getattr(self.path._backend, "fs", None):
             file_system(self.path).invalidate_cache()
         try:
-            folders = [path for path in self.path.iterdir() if _STEP.fullmatch(path.name)]
-            return {int(folder.name): {entry.name for entry in folder.iterdir()} - {""} for folder in folders}
-        except FileNotFoundError:
-            return {}
+            return {int(name): _names_in(self.path / name) for name in _names_in(self.path) if _STEP.fullmatch(name)}
         except Exception as error:
-            raise CheckpointError(f"Cannot read {self.path}: {(str(error) or repr(error)).splitlines()[0]}") from error
+            raise StorageError(f"Cannot read {self.path}: {cause(error)}.") from error
 
     def steps(self) -> list[int]:
         return sorted(step for step, names in self._numbered().items() if "commit_success.txt" in names)
@@ -60,6 +63,13 @@ class Bucket(Folder):
         for step, names in self._numbered().items():
             if names <= _WRITTEN:
                 (self.path / str(step)).rmtree()
+
+
+def _names_in(folder: epath.Path) -> set[str]:
+    try:
+        return {entry.name for entry in folder.iterdir()} - {""}
+    except FileNotFoundError:
+        return set()
 
 
 def folder_at(directory: str | os.PathLike[str]) -> Folder:

@@ -23,7 +23,7 @@ class NarrowAdamState(NamedTuple):
     count: Array  # type: ignore[assignment]
     mu: Any
     nu: Any
-    mu_scale: Any = None  # Negative where `mu` is stored over the root of `nu`. Older checkpoints have it positive.
+    ratio_scale: Any = None  # In FP8, `mu` times this is the first moment over the root of the second.
     nu_top: Any = None  # int8: log2 of a bound on each block
     nu_stretch: Any = None  # int8: log2 of the power that each block is raised to
 
@@ -35,8 +35,8 @@ def scale_by_adam(
 
     Narrow moments are rounded stochastically, or their slow decay would stall. In FP8 they are E4M3 in blocks of 128.
     Each block of the second moment is first raised to the power that spreads it over E4M3's range, after COAT
-    (arXiv 2410.19313), and a positive one never becomes zero. The first is stored over the root of the second, so that
-    a weight with small gradients loses nothing to its neighbours.
+    (arXiv 2410.19313), and a positive one never becomes zero. The first moment is stored divided by the root of the
+    second, so that a weight with small gradients loses nothing to its neighbours.
     """
     if moments not in MOMENTS:
         raise ValueError(f"moments must be one of {', '.join(MOMENTS)}, not {moments!r}.")
@@ -114,7 +114,7 @@ def _load_bf16(*stored: Array) -> tuple[Array, ...]:
 
 @jax.jit
 def _store_fp8(mu: Array, nu: Array, key: Array) -> tuple[Array, ...]:
-    block = _block_for(mu.shape)
+    block = block_for(mu.shape)
 
     def block_max(x: Array) -> Array:
         return block_amax(whole_blocks(x, block), block)
@@ -129,24 +129,31 @@ def _store_fp8(mu: Array, nu: Array, key: Array) -> tuple[Array, ...]:
     spread_out = jnp.exp2(below_top * spread(jnp.exp2(stretch), block, nu.shape) + _TOP_OCTAVE)
     nu = _rounded(jnp.where(nu == 0, 0, jnp.maximum(spread_out, _SMALLEST)), formats.E4M3, key)
     top, stretch = top.astype(jnp.int8), stretch.astype(jnp.int8)
-    ratio = mu * jax.lax.rsqrt(jnp.maximum(_second_moment(nu, top, stretch), _TINY))
-    scale = formats.scale_for(block_max(ratio), formats.E4M3, pow2=True)
-    return _rounded(ratio / spread(scale, block, mu.shape), formats.E4M3, key_of(key)), nu, -scale, top, stretch
+    mu, scale = store_ratio(mu, second_moment(nu, top, stretch), key_of(key))
+    return mu, nu, scale, top, stretch
+
+
+def store_ratio(mu: Array, nu: Array, key: Array) -> tuple[Array, Array]:
+    """The first moment over the root of the second, as E4M3 data and each block's scale."""
+    block, ratio = block_for(mu.shape), mu * jax.lax.rsqrt(jnp.maximum(nu, _TINY))
+    scale = formats.scale_for(block_amax(whole_blocks(ratio, block), block), formats.E4M3, pow2=True)
+    return _rounded(ratio / spread(scale, block, mu.shape), formats.E4M3, key), scale
 
 
 @jax.jit
 def _load_fp8(mu: Array, nu: Array, scale: Array, top: Array, stretch: Array) -> tuple[Array, ...]:
-    nu, scale = _second_moment(nu, top, stretch), spread(scale, _block_for(mu.shape), mu.shape)
-    return mu.astype(jnp.float32) * scale * jnp.where(scale < 0, -jnp.sqrt(jnp.maximum(nu, _TINY)), 1), nu
+    nu, scale = second_moment(nu, top, stretch), spread(scale, block_for(mu.shape), mu.shape)
+    return mu.astype(jnp.float32) * scale * jnp.sqrt(jnp.maximum(nu, _TINY)), nu
 
 
-def _second_moment(*stored: Array) -> Array:
+def second_moment(*stored: Array) -> Array:
+    """The float32 values of a stored `nu`, `nu_top` and `nu_stretch`."""
     nu, top, stretch = (part.astype(jnp.float32) for part in stored)
-    top, shrink = (spread(part, _block_for(nu.shape), nu.shape) for part in (top, jnp.exp2(-stretch)))
+    top, shrink = (spread(part, block_for(nu.shape), nu.shape) for part in (top, jnp.exp2(-stretch)))
     return jnp.exp2((jnp.log2(nu) - _TOP_OCTAVE) * shrink + top)
 
 
-def _block_for(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Blocks lie along the last axis that eight shards would not split them on. It never depends on the mesh."""
+def block_for(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Blocks lie along the last axis on which eight shards would hold whole blocks. They never depend on the mesh."""
     axis = max(range(len(shape)), key=lambda i: (shape[i] % (8 * _BLOCK) == 0, shape[i] >= _BLOCK, i), default=0)
     return tuple(_BLOCK if i == axis else 1 for i in range(len(shape)))

@@ -75,6 +75,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not (route := re.fullmatch(r"(/upload|/download)?/storage/v1/b/store(/o/?(.*))?", url.path)):
             return self.reply(404)
         name, _, moved = urllib.parse.unquote(route[3] or "").partition("/moveTo/o/")
+        if self.command == "GET" and self.server.failures and re.search(self.server.unreadable, name):
+            return self.reply(self.server.failures.pop())
         generation = str(objects.get(name or query.get("name"), (None, 0))[1])
         if query.get("ifGenerationMatch", generation) != generation:
             return self.reply(412)
@@ -106,6 +108,7 @@ def serving():
     """The bucket `store`. A process with `server.environment` talks to it alone, and looks for no credentials."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.objects, server.generations, server.lock = {}, itertools.count(1), threading.Lock()
+        server.unreadable, server.failures = "", []  # Reads of these names get these statuses, while any are left.
         server.refused, server.address = None, f"http://{(host := f'127.0.0.1:{server.server_port}')}"
         server.environment = {
             "STORAGE_EMULATOR_HOST": server.address,

@@ -5,10 +5,12 @@ import dataclasses
 import json
 import math
 import shutil
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import jax
 import typer
+
+from pallas_kernels import gpus
 
 from ..config import Config, choice
 from ..config.load import load_config
@@ -18,14 +20,7 @@ from ..parallel.mesh import MeshShape, mesh_shape
 from ..run.footprint import Footprint, device_gemms, largest_batch, serving_memory, training_memory
 from .options import ConfigName, Overrides
 
-
-class Gpu(NamedTuple):
-    capacity: float  # the nominal size in decimal bytes, which leaves about 6% to CUDA and NCCL
-    bf16_flops: float  # the datasheet's dense peak
-
-
-GPUS = {"h100": Gpu(80e9, 989e12), "h100-nvl": Gpu(94e9, 835e12), "h200": Gpu(141e9, 989e12)}
-GPUS["b200"] = Gpu(180e9, 2250e12)
+GPUS = {name: gpu for name, gpu in gpus.GPUS.items() if gpu.memory_bytes}  # Whole families have no figures.
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
@@ -47,7 +42,7 @@ def plan(
     chosen = GPUS[name := choice("--gpu", gpu, list(GPUS))]
     columns = _bf16_and_fp8(load_config(config, overrides or ()))
     fp8 = columns["fp8"]
-    count = devices or _fewest_devices(fp8, chosen.capacity)
+    count = devices or _fewest_devices(fp8, chosen.memory_bytes)
     shape = mesh_shape(fp8, count)
     report: dict[str, Any] = {"gpu": name, "mesh": vars(shape), "weights": weight_count(fp8.model)}
     if tokens is not None:
@@ -104,14 +99,14 @@ def _fewest_devices(config: Config, capacity: float) -> int:
     return best
 
 
-def _column(config: Config, shape: MeshShape, gpu: Gpu, use_compiler: bool) -> dict[str, Any]:
+def _column(config: Config, shape: MeshShape, gpu: gpus.Gpu, use_compiler: bool) -> dict[str, Any]:
     column: dict[str, Any] = {part: round(size) for part, size in vars(training_memory(config, shape)).items()}
     if use_compiler:
         column["compiled_peak"] = peak_bytes(compile_step(config, shape.devices, gpu is GPUS["b200"]))
     served, cache = serving_memory(config.model, config.data.seq_len, fp8=config.precision.recipe != "bf16")
     return column | {
-        "fits": column.get("compiled_peak", column["peak"]) <= gpu.capacity,
-        "largest_batch": largest_batch(config, shape, gpu.capacity),
+        "fits": column.get("compiled_peak", column["peak"]) <= gpu.memory_bytes,
+        "largest_batch": largest_batch(config, shape, gpu.memory_bytes),
         "serving_weights": served,
         "serving_cache": cache,
     }
@@ -124,7 +119,13 @@ def _gaining_layers(config: Config, shape: MeshShape) -> dict[str, bool]:
 
 
 def _estimate(
-    config: Config, gpu: Gpu, devices: int, tokens: str, price: str | None, throughput: str | None, utilization: str
+    config: Config,
+    gpu: gpus.Gpu,
+    devices: int,
+    tokens: str,
+    price: str | None,
+    throughput: str | None,
+    utilization: str,
 ) -> dict[str, Any]:
     if throughput is not None:
         rate, basis = _number("--throughput", throughput), "the throughput that you gave"
@@ -171,7 +172,7 @@ def _as_text(report: dict[str, Any], config: Config) -> str:
         *(row(field.name.replace("_", " "), field.name) for field in dataclasses.fields(Footprint)[:-1]),
         row("peak, by formula (parts overlap)", "peak"),
         *([row("peak, read from the compiler", "compiled_peak")] if "compiled_peak" in report["fp8"] else []),
-        row(f"fits in {GPUS[report['gpu']].capacity / 1e9:.0f} GB", "fits"),
+        row(f"fits in {GPUS[report['gpu']].memory_bytes / 1e9:.0f} GB", "fits"),
         row("largest batch that fits, by formula", "largest_batch"),
         "\nServing, on all devices together",
         row("weights", "serving_weights"),

@@ -7,7 +7,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
+
+import jax
+from jax.experimental import multihost_utils
 
 from ..config import DistributedConfig
 from ..errors import RunStopped, UserError, as_user_error
@@ -29,16 +32,14 @@ def _check(config: DistributedConfig) -> None:
         raise UserError(f"distributed.process_index={index} must be below distributed.process_count={count}.")
 
 
-def _exit_now(message: object, status: int) -> None:
-    """A normal exit would wait at JAX's shutdown barrier for processes that may never come."""
+def exit_now(message: object, status: int) -> NoReturn:
+    """Ends the process with no clean-up. A normal exit would wait at JAX's barrier for the other processes."""
     print(message, file=sys.stderr, flush=True)
     sys.stdout.flush()
     os._exit(status)
 
 
 def _connect(config: DistributedConfig) -> None:
-    import jax
-
     where = f"the coordinator at {config.coordinator}" if config.coordinator else "the coordinator"
     problem = "Not every process reached" if config.process_index == 0 else "Could not reach all processes through"
     message = (
@@ -46,7 +47,7 @@ def _connect(config: DistributedConfig) -> None:
         "Start every process with the same address and count, check the port, or raise distributed.timeout."
     )
     # JAX's own timeout aborts the process with a C++ stack trace, so ours comes first.
-    timer = threading.Timer(config.timeout, _exit_now, (message, UserError.exit_status))
+    timer = threading.Timer(config.timeout, exit_now, (message, UserError.exit_status))
     timer.daemon = True
     timer.start()
     is_local = (config.coordinator or "").rpartition(":")[0] in _LOOPBACK
@@ -71,7 +72,7 @@ def _connect(config: DistributedConfig) -> None:
 
 @contextlib.contextmanager
 def joined(config: DistributedConfig) -> Iterator[None]:
-    """Joins the other processes, if the config names any. A failure in one then ends it at once, and so the others."""
+    """Joins the other processes, if the config names any. A process that fails exits at once, which ends the others."""
     if not config.detect and config.coordinator is None and (config.process_count or 1) == 1:
         yield
         return
@@ -82,24 +83,19 @@ def joined(config: DistributedConfig) -> Iterator[None]:
     except (UserError, RunStopped) as error:
         if error.on_every_host:
             raise
-        _exit_now(f"error: {error}", error.exit_status)
+        exit_now(f"error: {error}", error.exit_status)
     except Exception as error:
         if mistake := as_user_error(error):
-            _exit_now(f"error: {mistake}", mistake.exit_status)
-        _exit_now(traceback.format_exc(), 1)
+            exit_now(f"error: {mistake}", mistake.exit_status)
+        exit_now(traceback.format_exc(), 1)
 
 
 def is_first() -> bool:
-    import jax
-
     return jax.process_index() == 0
 
 
 def on_each(action: Callable[[], Any]) -> None:
     """Runs `action`, which uses no collective, and waits for the other processes. A user's mistake stops them all."""
-    import jax
-    from jax.experimental import multihost_utils
-
     if jax.process_count() == 1:
         action()
         return
@@ -111,7 +107,7 @@ def on_each(action: Callable[[], Any]) -> None:
         except Exception as error:
             errors.append(as_user_error(error) or error)
 
-    # A collective gives up on a process that is late, on a CPU after 30 s. So they meet every second while it works.
+    # A collective times out if a process is late, on a CPU after 30 s. So all processes poll while any still works.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
     worker.join(0.05)

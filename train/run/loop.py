@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import fp8jax
-from fp8jax.checkpoint import CheckpointError, Checkpoints
+from fp8jax.checkpoint import CheckpointError, Checkpoints, StorageError
 
 from ..config import Config, flatten
 from ..data.batch import Batch
@@ -27,6 +27,7 @@ from .folder import RunFolder
 from .footprint import check_fits
 from .guard import Guard, GuardState, StepResult
 from .inputs import Inputs
+from .lock import RunLock
 from .metrics import SUPERSEDED, RunLog, scalars
 from .profiler import Profiler
 from .progress import Display, Meter
@@ -36,6 +37,8 @@ from .step import StepOutput, TrainState, abstract_state, backends, initial_stat
 from .stop_signal import StopSignal
 from .tracker import Tracker
 from .tuning import pin_tuning
+
+_RESUME = "The same command resumes the run."
 
 
 class PendingStep(NamedTuple):
@@ -57,6 +60,7 @@ class Trainer:
         self.folder = RunFolder(config.out_dir, config.checkpoint.dir)
         self.source: RunSource | HuggingFaceSource | None = None
         self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
+        self.lock = RunLock(self.folder.path, self.folder.checkpoints)
         self.log = RunLog(self.folder.path if hosts.is_first() else None, config.tensorboard)
         self.tracker = Tracker(config, self.folder.path)
         self.profiler = Profiler(config.profile_steps, self.folder.path / "tensorboard")
@@ -76,8 +80,8 @@ class Trainer:
         self._origin: dict[str, Any] = {}
 
     def run(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.folder.unlock)
+        try:
+            hosts.on_first(self.lock.take)
             self.inputs = Inputs(self.config, self.folder)
             done = self._resume()
             if done >= self.config.steps:
@@ -85,22 +89,33 @@ class Trainer:
                 return
             pin_tuning(self.folder.path)
             self._claim_folder()
-            stack.callback(self.log.close)
-            hosts.on_first(self.tracker.start)
-            stack.push(lambda failure, *_: self.tracker.finish(failure is not None))
-            stack.callback(self._stop_trace)
-            self._go_to(done)
-            stack.callback(lambda: self._batches.close())
-            try:
+            self._train(done)
+        except StorageError as error:
+            raise RunStopped(f"{error}\n{_RESUME}", on_every_host=False) from error
+        finally:
+            self.folder.unlock()
+            self.lock.release()
+
+    def _train(self, done: int) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.callback(self.log.close)
+                hosts.on_first(self.tracker.start)
+                stack.push(lambda failure, *_: self.tracker.finish(failure is not None))
+                stack.callback(self._stop_trace)
+                self._go_to(done)
+                stack.callback(lambda: self._batches.close())
                 with StopSignal() as stop, self.display, self.checkpoints:
                     self._loop(done, stop)
-            except CheckpointError as error:
-                raise RunStopped(f"{error}\nThe same command resumes the run.", on_every_host=False) from error
-            except OSError as error:
-                message = f"Could not write to {self.folder.path}: {error}.\nThe same command resumes the run."
-                raise RunStopped(message, on_every_host=False) from error
-            apart = f", checkpoints in {self.checkpoints.directory}" * bool(self.config.checkpoint.dir)
-            self.display.say(f"Done. Metrics {'' if apart else 'and checkpoints '}are in {self.folder.path}{apart}")
+        except CheckpointError as error:
+            raise RunStopped(f"{error}\n{_RESUME}", on_every_host=False) from error
+        except OSError as error:
+            message = f"Could not write to {error.filename or self.folder.path}: {error.strerror or error}."
+            raise RunStopped(f"{message}\n{_RESUME}", on_every_host=False) from error
+        if self.config.checkpoint.dir:
+            self.display.say(f"Done. Metrics are in {self.folder.path}, checkpoints in {self.checkpoints.directory}")
+        else:
+            self.display.say(f"Done. Metrics and checkpoints are in {self.folder.path}")
 
     def _claim_folder(self) -> None:
         config = self.config
@@ -143,6 +158,8 @@ class Trainer:
         template = abstract_state(config, self.mesh)
         try:
             restored = self.checkpoints.restore(template.model, template.optimizer)
+        except StorageError:
+            raise
         except CheckpointError as error:
             raise UserError(f"{error}\nTo start again, choose another out_dir.") from error
         memory, was = restored.extra["guard"], restored.config["precision"]["recipe"]
@@ -161,10 +178,11 @@ class Trainer:
             return fp8jax.adapt_state(leaf, self.recipe) if "fp8_scales" in jax.tree_util.keystr(path) else leaf
 
         with jax.set_mesh(self.mesh):
-            self.state = TrainState(jax.tree.map_with_path(refit, restored.model), restored.optimizer, self._go_on())
+            model = jax.tree.map_with_path(refit, restored.model)
+        self.state = TrainState(model=model, optimizer=restored.optimizer, halted=self._not_halted())
         return restored.step, memory
 
-    def _go_on(self) -> jax.Array:
+    def _not_halted(self) -> jax.Array:
         return jax.make_array_from_callback((), NamedSharding(self.mesh, PartitionSpec()), lambda _: np.False_)
 
     def _resume(self) -> int:
@@ -248,7 +266,7 @@ class Trainer:
 
             retry = self.guard.wants_retry(result)
             if not result.is_finite:  # The devices halted, so the step that is running changes nothing.
-                self.state, running = self.state._replace(halted=self._go_on()), None
+                self.state, running = self.state._replace(halted=self._not_halted()), None
                 self._seek(result.step - retry)
             if retry:
                 continue
@@ -270,7 +288,7 @@ class Trainer:
                     raise RunStopped(f"Stopped and saved at step {done}. The same command resumes.", 128 + stop.number)
 
     def _loss_on(self, step: int, earlier: int) -> float:
-        """Of the weights after `step`, on the batch of the step `earlier`."""
+        """The loss of the weights after `step`, on the batch of the step `earlier`."""
         evaluate = self.eval_step(self.guard.bf16_layers(step))
         loss = float(evaluate(self.state.model, self.dataset.batch(self.mesh, earlier - 1))[0])
         self.meter.pause()
@@ -296,18 +314,19 @@ class Trainer:
         self.display.show(row)
 
     def _validate(self, bf16: frozenset[str]) -> dict[str, Any]:
-        """The sources of a mixture weigh as they do in training, and sets of their own weigh alike."""
-        found = {}
+        """In the mean, the sources of a mixture have their training shares, and `val_path` sets have equal ones."""
+        val_losses = {}
         for name, batches in self.dataset.validation(self.mesh).items():
             results = jax.device_get([self.eval_step(bf16)(self.state.model, batch) for batch in batches])
             losses, counts = np.array(results, np.float64).T
-            found[name] = float(np.average(losses, weights=counts))
+            val_losses[name] = float(np.average(losses, weights=counts))
         self.meter.pause()
         shares = None if self.config.data.val_path else np.array(self.dataset.shares, float)
-        mean = float(np.average(list(found.values()), weights=shares))
-        return {"val_loss": mean} | ({"val_losses": found} if len(found) > 1 else {})
+        mean = float(np.average(list(val_losses.values()), weights=shares))
+        return {"val_loss": mean} | ({"val_losses": val_losses} if len(val_losses) > 1 else {})
 
     def _save(self, step: int) -> None:
+        self.lock.confirm()
         self.checkpoints.save(
             step,
             self.state.model,
@@ -321,10 +340,11 @@ class Trainer:
     def _roll_back(self, result: StepResult) -> int:
         self.guard.allow_rollback(result)
         self.checkpoints.wait()
+        self.lock.confirm()
         for step in self.checkpoints.steps():
             if step >= (self.guard.memory.suspect_since or result.step):  # The last step of a run that was extended.
                 self.checkpoints.set_aside(step, "diverged")
-        del self.state  # The devices have no room for two.
+        del self.state  # The devices have no room for two states.
         done, memory = self.load_state()
         self.dataset = self.inputs.dataset(self.stage)
         self.guard.rolled_back(result, done, memory)

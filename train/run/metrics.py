@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]
 
 
 class RunLog:
-    """With no folder it writes nothing, as every process but the first should."""
+    """With no folder it writes nothing. Only the first process has a folder."""
 
     def __init__(self, folder: Path | None, tensorboard: bool) -> None:
         self._folder, self._wants_board = folder, tensorboard
@@ -76,13 +77,21 @@ class RunLog:
         _cut_after(self._folder / "metrics.jsonl", step)
         _cut_after(self._folder / "events.jsonl", math.inf)
         if self._wants_board:
-            from tensorboardX import SummaryWriter
+            from tensorboardX.event_file_writer import EventsWriter
+            from tensorboardX.proto.event_pb2 import SessionLog
 
             self.close()
-            # The suffix keeps two files of one second apart.
-            folder = self._folder.resolve() / "tensorboard"
-            suffix = f".{len(list(folder.glob('*'))):04}"
-            self._board = SummaryWriter(str(folder), purge_step=step + 1, filename_suffix=suffix, flush_secs=10)
+            (folder := self._folder.resolve() / "tensorboard").mkdir(exist_ok=True)
+            # SummaryWriter writes in a thread, which a full disk would end. The run would then wait for it for ever.
+            # The suffix keeps apart two files that are made in the same second.
+            self._board = EventsWriter(str(folder / "events"), f".{len(list(folder.glob('*'))):04}")
+            self._to_board(step + 1, session_log=SessionLog(status=SessionLog.START))  # It hides the later steps.
+
+    def _to_board(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._board.flush()
 
     def _append(self, name: str, row: dict[str, Any]) -> None:
         if self._folder is not None:
@@ -96,7 +105,7 @@ class RunLog:
 
             # One event for the whole row: a large model has thousands of health figures.
             summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(row)])
-            self._board.file_writer.add_summary(summary, row["step"])
+            self._to_board(row["step"], summary=summary)
 
     def event(self, row: dict[str, Any]) -> None:
         self._append("events.jsonl", row)

@@ -23,5 +23,8 @@ class Profiler:
         """Writes the trace, if there is one."""
         was_tracing, self._is_tracing = self._is_tracing, False
         if was_tracing:
-            jax.profiler.stop_trace()
+            try:
+                jax.profiler.stop_trace()
+            except jax.errors.JaxRuntimeError as error:  # A full disk would read as a lack of memory.
+                raise OSError(None, str(error).rpartition("; ")[2], str(self.folder)) from error
         return was_tracing

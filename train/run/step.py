@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from ..parallel.mesh import TOKENS, abstract_on, make_mesh
 from .optimizer import learning_rate, make_optimizer
 
 # XLA turns the latency-hiding scheduler on by itself only for some GPUs and some collectives.
-OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_OVERLAP_FLAG = "xla_gpu_enable_latency_hiding_scheduler"
 
 
 class TrainState(NamedTuple):
@@ -147,7 +148,8 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
         return state, StepOutput(loss, grad_norm, rate, health, balance)
 
     is_on_gpus = mesh.size > 1 and mesh.devices.flat[0].platform == "gpu"
-    return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=OVERLAP if is_on_gpus else None)
+    overlap = {_OVERLAP_FLAG: True} if is_on_gpus and _OVERLAP_FLAG not in os.environ.get("XLA_FLAGS", "") else None
+    return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=overlap)
 
 
 def make_eval_step(mesh: Mesh, bf16: Collection[str], microbatches: int = 1) -> Any:

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import json
 import resource
@@ -17,7 +18,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
-from fp8jax.checkpoint import CheckpointError, Checkpoints
+from fp8jax.checkpoint import CheckpointError, Checkpoints, StorageError
 
 FIXTURE = Path(__file__).parent / "checkpoint_format_1"
 
@@ -156,13 +157,36 @@ def test_a_damaged_checkpoint_is_set_aside_for_good(tmp_path, caplog, kind):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["2.damaged-1", "3", "4"]
 
 
+@pytest.mark.parametrize("content", [None, b"", b"\xffx"], ids=["deleted", "emptied", "overwritten"])
+def test_damage_to_any_one_file_gives_a_whole_checkpoint(tmp_path, content):
+    saved(whole := tmp_path / "whole", weights(1), weights(2))
+    for index, file in enumerate(path for path in sorted((whole / "2").rglob("*")) if path.is_file()):
+        damaged = shutil.copytree(whole, tmp_path / str(index)) / file.relative_to(whole)
+        damaged.unlink() if content is None else damaged.write_bytes(content)
+        restored = Checkpoints(tmp_path / str(index)).restore(weights(0))
+        chex.assert_trees_all_equal(restored.model, weights(restored.step))
+
+
+@pytest.mark.parametrize("name", ["format/metadata", "weights/manifest.ocdbt", "weights/ocdbt.process_0/d", ".."])
+def test_a_file_system_that_fails_sets_nothing_aside(tmp_path, name):
+    checkpoints = saved(tmp_path / "run", weights(1), weights(2))
+    path = (tmp_path / "run" / "2" / name).resolve()
+    path.rename(tmp_path / "away")
+    path.symlink_to(path)  # Opening it fails with ELOOP, as a network file system's does with EIO.
+    with pytest.raises(StorageError):
+        checkpoints.restore(weights(0))
+    path.unlink()
+    (tmp_path / "away").rename(path)
+    assert checkpoints.restore(weights(0)).step == 2
+
+
 def test_a_lone_damaged_checkpoint_and_a_newer_format_are_errors(tmp_path):
     checkpoints = saved(tmp_path, weights(1))
     flip_a_bit(tmp_path / "1")
     with pytest.raises(CheckpointError, match="no whole one"):
         checkpoints.restore(weights(0))
-    (tmp_path / "1" / "format" / "metadata").write_text(json.dumps({"version": 2}))
-    with pytest.raises(CheckpointError, match="has format 2"):
+    (tmp_path / "1" / "format" / "metadata").write_text(json.dumps({"version": 3}))
+    with pytest.raises(CheckpointError, match="has format 3"):
         checkpoints.restore(weights(0))
     assert checkpoints.steps() == [1]
 
@@ -173,7 +197,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, capsys, room):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))  # The kernel now fails every write past this size.
     try:
-        with pytest.raises(CheckpointError, match="That of step 1 is whole"), checkpoints:
+        with pytest.raises(CheckpointError, match=r"File too large\. The checkpoint of step 1 is whole"), checkpoints:
             checkpoints.save(2, model)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -192,6 +216,33 @@ def test_format_1_still_restores():
     assert restored.optimizer["mu"].tolist() == [0.5, -2]
     notes = dataclasses.astuple(dataclasses.replace(restored, model=None, optimizer=None))
     assert notes == (2, None, None, {"batches": 2}, {"seed": 0}, {"note": "format 1"})
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize(
+    ("scale", "first_moment"), [(0.25, [0.75, -1.5]), (-0.25, [0.75 * 4, -1.5 * 2])], ids=["moment", "ratio"]
+)
+def test_fp8_moments_of_format_1_keep_their_values(tmp_path, scale, first_moment, is_sharded):
+    mu, nu = jnp.array([3, -6], fp8jax.E4M3), jnp.array([256, 64], fp8jax.E4M3)  # The second moment is 16 and 4.
+    fields = {"mu": mu, "nu": nu, "mu_scale": jnp.array([scale]), "nu_top": jnp.int8([4]), "nu_stretch": jnp.int8([0])}
+    state = collections.namedtuple("State", ["count", *fields])(
+        jnp.int32(100), *({"w": jnp.stack([array] * 2)} for array in fields.values())
+    )
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {}, (state,))
+    header = tmp_path / "1" / "format" / "metadata"
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": 1}))
+    tx = fp8jax.optim.scale_by_adam(b1=0.5, b2=0.5, eps=0.0, moments="fp8")
+    mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2]) if is_sharded else None
+    with jax.set_mesh(mesh):
+        zeros = {"w": jnp.zeros((2, 2), out_sharding=P("a") if is_sharded else None)}
+        template = jax.jit(tx.init)(zeros)
+    (restored,) = checkpoints.restore({}, (template,)).optimizer
+    assert jax.tree.map(jax.typeof, restored) == jax.tree.map(jax.typeof, template)
+    with jax.set_mesh(mesh):
+        directions = jax.jit(tx.update)(zeros, restored)[0]["w"]
+    # With no gradient, both moments are halved.
+    np.testing.assert_allclose(directions, [np.divide(first_moment, 2) / np.sqrt([8, 2])] * 2, rtol=1e-5)
 
 
 def test_a_step_that_would_not_be_kept_is_refused(tmp_path):

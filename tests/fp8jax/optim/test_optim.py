@@ -193,14 +193,6 @@ def test_fp8_moments_follow_adam_at_any_magnitude(size):
     assert error(directions, adam_directions(optax.scale_by_adam(), grads)[1]) < 0.12
 
 
-def test_fp8_moments_with_a_positive_scale_are_read_as_they_were_stored():
-    tx = optim.scale_by_adam(b1=0.5, b2=0.5, eps=0.0, moments="fp8")
-    mu, nu = jnp.array([3, -6], fp8jax.E4M3), jnp.array([256, 64], fp8jax.E4M3)
-    stored = type(tx.init(jnp.ones(2)))(jnp.int32(100), mu, nu, jnp.array([0.25]), jnp.int8([3]), jnp.int8([0]))
-    # The moments are 0.75 and -1.5, and 8 and 2, and each is halved.
-    np.testing.assert_allclose(tx.update(jnp.zeros(2), stored)[0], [0.375 / 2, -0.75 / 1], rtol=1e-5)
-
-
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_fp32_moments_are_float32_for_narrow_weights(dtype):
     state, directions = adam_directions(optim.scale_by_adam(), jnp.ones((3000, 4), dtype))

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,3 +67,43 @@ def test_a_window_counts_only_the_scores_that_it_keeps():
 def test_keys_that_would_do_nothing_are_refused(keys):
     with pytest.raises(UserError, match=keys[-1].partition("=")[0]):
         small.config(*(f"model.{key}" for key in keys))
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "key", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", "9.0", "model.head_dim=256", "cudnn"),
+        ("NVIDIA A100-SXM4-80GB", "8.0", "model.head_dim=128", "cudnn"),
+        ("NVIDIA A100-SXM4-80GB", "8.0", "model.head_dim=256", "up to 128"),
+        ("NVIDIA H100 80GB HBM3", "9.0", "model.head_dim=12", "a multiple of 8"),
+        ("NVIDIA H100 80GB HBM3", "9.0", "model.dtype=fp32", "model.dtype=bf16"),
+        ("NVIDIA GeForce RTX 2080 Ti", "7.5", "model.head_dim=64", "from Ampere on"),
+        ("AMD Instinct MI300X", "gfx942", "model.head_dim=64", "an NVIDIA GPU"),
+    ],
+)
+def test_cudnn_is_chosen_only_where_it_runs(monkeypatch, kind, capability, key, expected):
+    auto, by_name = (small.config(key, f"model.attention={name}").model for name in ("auto", "cudnn"))
+    mesh = SimpleNamespace(abstract_device=SimpleNamespace(device_kind=kind))
+    monkeypatch.setattr(jax.sharding, "get_abstract_mesh", lambda: mesh)
+    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability=capability)])
+    monkeypatch.setattr(attention.jax_private, "has_cudnn", lambda: True)
+    assert attention.implementation(auto) == ("cudnn" if expected == "cudnn" else "xla")
+    if expected != "cudnn":
+        with pytest.raises(UserError, match=expected):
+            attention.implementation(by_name)
+
+
+@pytest.mark.parametrize(("length", "is_masked"), [(1, False), (7, True), (8, True)])
+def test_cudnn_gets_only_lengths_that_it_takes(monkeypatch, length, is_masked):
+    plain, lengths = attention._attention, []
+
+    def on_xla(queries, *operands, implementation, **options):
+        lengths.append(queries.shape[1])
+        return plain(queries, *operands, **options)
+
+    monkeypatch.setattr(attention, "_attention", on_xla)
+    operands = np.random.default_rng(0).normal(size=(3, 1, length, 2, 8)).astype(np.float32)
+    documents = np.arange(length)[None] // 4 if is_masked else None
+    found = jax.jit(lambda: attention._cudnn_attention(*operands, documents, window=3))()
+    np.testing.assert_allclose(found, jax.jit(lambda: plain(*operands, documents, 3))(), atol=1e-6)
+    assert lengths == [length + length % 2]

@@ -1,10 +1,13 @@
 """The storage clients read their addresses once, so only processes that start with the stand-in's may see gs://."""
 
+import contextlib
+import http
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,9 +22,20 @@ RUN = (
     "checkpoint.keep=2",
     "precision.recipe=bf16",
 )
+READ_FAILURES = [  # TensorStore reads the arrays, and gcsfs the rest.
+    *(("weights/.*d/", status) for status in (400, 401, 403, 429, 503)),
+    ("optimizer/manifest", 403),
+    ("format/metadata", 401),
+    ("weights/_METADATA", 403),
+]
 CLI = """
 import json, sys
+from orbax.checkpoint._src.serialization import tensorstore_utils
 from fp8jax_train.cli import main
+from fp8jax_train.run import lock
+# TensorStore would retry for a quarter of an hour.
+tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT["gcs_request_retries"] = {"max_retries": 3, "initial_delay": "1ms"}
+lock.RENEW_SECONDS, lock.EXPIRY_SECONDS = 0.5, 2
 for line in sys.stdin:
     try:
         main(json.loads(line))
@@ -49,6 +63,28 @@ def store(tmp_path):
             yield server, command
 
 
+@contextlib.contextmanager
+def another_trainer(server):
+    """Renews a lease on the run, and leaves it behind."""
+
+    def renew():
+        generation = next(server.generations)
+        server.objects["run/.lock.lease"] = json.dumps({"host": "elsewhere", "n": generation}).encode(), generation
+
+    def keep_renewing():
+        while not done.wait(0.1):
+            renew()
+
+    renew()
+    done, thread = threading.Event(), threading.Thread(target=keep_renewing)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def saved(server):
     return {name.split("/")[1] for name in server.objects if name.startswith("run/")}
 
@@ -62,8 +98,10 @@ def test_a_run_lives_in_a_bucket_through_a_failed_save_and_the_loss_of_its_folde
     assert "No file matches 'gs://store/none'" in command(*train, "data.path=gs://store/none", "out_dir=none", status=2)
 
     server.refused = "^run/8/optimizer/.*/d/"
-    assert "That of step 4 is whole" in command(*train, "out_dir=first", status=1)
-    assert saved(server) == {"4", "run.json"}
+    assert "HTTP 403, Forbidden. The checkpoint of step 4 is whole" in command(*train, "out_dir=first", status=1)
+    # Writes that were under way may still arrive after the clean-up. The next save removes them.
+    assert saved(server) - {"8"} == {"4", "run.json"}
+    assert "run/8/commit_success.txt" not in server.objects
     server.objects["run/8/weights/half"] = b"as a kill leaves it", 1
     server.refused, first = None, small.losses(tmp_path / "first")
     shutil.rmtree(tmp_path / "first")
@@ -71,6 +109,23 @@ def test_a_run_lives_in_a_bucket_through_a_failed_save_and_the_loss_of_its_folde
     assert "Resuming from step 4" in command(*train, "out_dir=second")
     assert small.losses(tmp_path / "second")[:4] == first[4:8]
     assert saved(server) == {"8", "12", "run.json"}
+
+    for pattern, status in READ_FAILURES:
+        server.unreadable, server.failures = f"^run/12/{pattern}", [status] * 10_000
+        said = command(*train, "out_dir=second", status=1)
+        assert http.HTTPStatus(status).phrase in said
+        assert "Nothing was changed" in said
+        assert "Traceback" not in said
+        assert saved(server) == {"8", "12", "run.json"}
+    server.unreadable, server.failures = "^run/12/weights/.*d/", [429, 503]
+    assert "already at step 12" in command(*train, "out_dir=second")
+    assert server.failures == []
+
+    with another_trainer(server):
+        assert "Another trainer is running in gs://store/run, on elsewhere" in command(*train, "out_dir=b", status=2)
+    assert "Waiting up to 2 s" in command(*train, "out_dir=second")  # Its lease is still there, as after a kill.
+    assert saved(server) == {"8", "12", "run.json"}
+
     del server.objects["run/12/weights/manifest.ocdbt"]
     assert "Resuming from step 8" in command(*train, "out_dir=second")
     assert saved(server) == {"8", "12", "12.damaged-1", "run.json"}

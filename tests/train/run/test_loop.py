@@ -11,7 +11,7 @@ from fp8jax_train.config.load import load_config
 from fp8jax_train.errors import UserError
 from fp8jax_train.models.weights import load_model, weight_reader
 from fp8jax_train.parallel.mesh import one_device_mesh
-from fp8jax_train.run.folder import RunFolder
+from fp8jax_train.run.lock import RunLock
 from fp8jax_train.run.loop import Trainer, train
 from fp8jax_train.run.sources import open_source
 from tests.train import small
@@ -117,10 +117,10 @@ def test_interpreted_mosaic_trains_as_xla_does_and_resumes_exactly(tmp_path, mon
 
 
 def test_a_second_trainer_and_a_strangers_folder_are_refused(tmp_path):
-    (first := RunFolder(tmp_path)).lock()
+    (first := RunLock(tmp_path, tmp_path / "checkpoints")).take()
     with pytest.raises(UserError, match="Another trainer is running"):
         train(small.config(f"out_dir={tmp_path}"))
-    first.unlock()
+    first.release()
     (tmp_path / "metrics.jsonl").write_text("mine")
     with pytest.raises(UserError, match="no run of fp8jax"):
         train(small.config(f"out_dir={tmp_path}"))

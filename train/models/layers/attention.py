@@ -1,7 +1,6 @@
 """Rotary positions and causal grouped-query attention, on the output of the one Q, K, V projection."""
 
 import functools
-import importlib.metadata
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -13,19 +12,21 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 import fp8jax
+from pallas_kernels import jax_private
 
 from ...config import Config, ModelConfig
+from ...errors import UserError
 from ...parallel import context
 from ...parallel.mesh import HEADS, TOKENS
 from .basics import Gains, rms_norm
 
-MAX_SCORES = 2**26  # that XLA's attention holds at once
+MAX_SCORES = 2**26  # The most scores that XLA's attention holds at once.
 
 Sliding = bool | jax.Array  # Whether a layer has the window. It is traced in a scan over layers of both kinds.
 
 
 def rope_frequencies(config: ModelConfig, sliding: bool = False) -> np.ndarray:
-    """Gemma's layers with a window have a base of their own, and are not stretched."""
+    """Gemma's sliding layers have their own base frequency, and no RoPE scaling."""
     exponents, scaling = -np.arange(0, config.head_width, 2) / config.head_width, config.rope_scaling
     if sliding and config.block == "gemma3":
         return (config.rope_local_theta**exponents).astype(np.float32)
@@ -69,12 +70,12 @@ def rotate(
     """
 
     def rotated(x: jax.Array, gain: jax.Array | None) -> jax.Array:
-        # Behind a barrier they are one array that both waves read, so that XLA computes those in one launch.
+        # The barrier makes cos and sin read the same array, so that XLA computes both in one kernel.
         frequencies = jax.lax.optimization_barrier(_choose(sliding, functools.partial(rope_frequencies, config)))
         angles = jnp.outer(positions.astype(jnp.float32), frequencies)[None, :, None, :]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         if config.rope_scaling.kind == "yarn":
-            cos, sin = (wave * _choose(sliding, functools.partial(_rope_gain, config)) for wave in (cos, sin))
+            cos, sin = (part * _choose(sliding, functools.partial(_rope_gain, config)) for part in (cos, sin))
         wide = x.astype(jnp.float32) if gain is None else rms_norm(x, gain, config.norm_epsilon)
         first, second = jnp.split(wide, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
@@ -87,7 +88,7 @@ def score_scale(config: ModelConfig) -> float | None:
 
 
 def visible(queries: jax.Array, keys: int, window: int | None) -> jax.Array:
-    """[1, 1, queries, keys], for the queries at these positions. A window counts the query's own."""
+    """The [1, 1, queries, keys] mask for queries at these positions. A window includes the query's own token."""
     back = (queries[:, None] - jnp.arange(keys)[None, :])[None, None]
     return back >= 0 if window is None else (back >= 0) & (back < window)
 
@@ -107,20 +108,30 @@ def split_heads(qkv: jax.Array, config: ModelConfig) -> tuple[jax.Array, jax.Arr
 
 
 def implementation(config: ModelConfig) -> Literal["cudnn", "xla"]:
-    if config.attention != "auto":
-        return "cudnn" if config.attention == "cudnn" else "xla"
+    if config.attention == "xla":
+        return "xla"
+    obstacle = _cudnn_obstacle(config)
+    if obstacle and config.attention == "cudnn":
+        raise UserError(f"model.attention=cudnn cannot run: {obstacle}. Use model.attention=auto.")
+    return "xla" if obstacle else "cudnn"
+
+
+def _cudnn_obstacle(config: ModelConfig) -> str | None:
+    """Why cuDNN cannot compute this model's attention on the mesh's devices."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    on_nvidia = device is not None and "NVIDIA" in device.device_kind
-    # JAX allows wider heads on Hopper, and asks the real GPU whether it is one.
-    widest = 256 if getattr(jax.local_devices()[0], "compute_capability", None) == "9.0" else 128
-    supported = config.dtype == "bf16" and config.head_width % 8 == 0 and config.head_width <= widest
-    return "cudnn" if on_nvidia and supported and _cudnn_compiles() else "xla"
-
-
-def _cudnn_compiles() -> bool:
-    """From JAX 0.12 on, cuDNN compiles only beside a real GPU."""
-    installed = any(any(importlib.metadata.distributions(name=f"nvidia-cudnn-cu{major}")) for major in (12, 13))
-    return jax.default_backend() == "gpu" or (installed and jax.__version_info__ < (0, 12))
+    if device is None or "NVIDIA" not in device.device_kind:
+        return f"it needs an NVIDIA GPU from Ampere on, not {getattr(device, 'device_kind', 'this device')}"
+    # JAX asks the real GPU for its limits. When it compiles for an absent GPU, it applies those of Ampere.
+    capability = float(getattr(jax.local_devices()[0], "compute_capability", 8))
+    # After Hopper, wide heads depend on cuDNN's version, so they must be asked for by name.
+    widest = 256 if capability == 9 or (capability > 9 and config.attention == "cudnn") else 128
+    if capability < 8:
+        return f"it needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
+    if config.dtype != "bf16":
+        return "it needs model.dtype=bf16"
+    if config.head_width % 8 or config.head_width > widest:
+        return f"it takes heads of a multiple of 8, up to {widest}, not {config.head_width}"
+    return None if jax_private.has_cudnn() else "cuDNN is not installed, or has no GPU to compile on"
 
 
 def _same_document(of_queries: jax.Array, of_keys: jax.Array) -> jax.Array:
@@ -142,6 +153,20 @@ def _attention(
     elif window is not None:
         options["local_window_size"] = (window - 1, 0)
     return function(queries, keys, values, mask=mask, is_causal=True, **options)
+
+
+def _cudnn_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, documents: jax.Array | None, **options: Any
+) -> jax.Array:
+    """cuDNN refuses a single token, and a mask of odd length. No earlier token can see a padding token at the end."""
+    length = queries.shape[1]
+    padding = length % 2 if documents is not None or length == 1 else 0
+
+    def padded(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0), (0, padding)] + [(0, 0)] * (x.ndim - 2)) if padding else x
+
+    operands = jax.tree.map(padded, (queries, keys, values, documents))
+    return _attention(*operands, implementation="cudnn", **options)[:, :length]
 
 
 def _attention_in_pieces(
@@ -200,10 +225,9 @@ def causal_attention(
     fp8: Fp8Attention | None = None,
 ) -> jax.Array:
     """[batch, seq, Q, K and V columns] -> [batch, seq, heads × head width]. `Batch` explains documents and pieces."""
-    kernel: Any = _attention_in_pieces
-    if implementation(config) == "cudnn":
-        kernel = functools.partial(_attention, implementation="cudnn")
     state, in_fp8 = None, fp8 is not None and fp8.recipe.uses_fp8
+    on_cudnn = not in_fp8 and implementation(config) == "cudnn"
+    kernel: Callable[..., jax.Array] = _cudnn_attention if on_cudnn else _attention_in_pieces
     if fp8 is not None and in_fp8:
         kernel = functools.partial(
             _attention, function=fp8jax.dot_product_attention, recipe=fp8.recipe, backend=fp8.backend
@@ -229,5 +253,5 @@ def causal_attention(
         return context.attend_across(attend, queries, keys, values, pieces).reshape(*qkv.shape[:2], -1)
 
     attended = on_shard(qkv, documents, gains, traced, state)
-    # cuDNN's output is kept by `is_fused_attention`, and that of FP8 is named. Another name would keep it twice.
-    return attended if in_fp8 or implementation(config) == "cudnn" else checkpoint_name(attended, "attention")
+    # Remat already keeps cuDNN's output, by `is_fused_attention`, and FP8 attention's. A name would keep it twice.
+    return attended if in_fp8 or on_cudnn else checkpoint_name(attended, "attention")

@@ -18,12 +18,12 @@ from ...parallel.mesh import BATCH, FSDP, RESIDUAL, TOKENS, VOCABULARY
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """How logits are made and judged."""
+    """The options of the output projection and its loss."""
 
     recipe: fp8jax.Recipe | None = None
     backend: str = "auto"
     z_loss: float = 0.0  # The weight of each token's squared log-partition (arXiv 2204.02311).
-    reduction_dtype: DTypeLike | None = None  # In which devices add up the table's gradient.
+    reduction_dtype: DTypeLike | None = None  # The dtype in which devices sum the table's gradient.
 
 
 _PLAIN = Head()
@@ -40,27 +40,28 @@ def embed(table: jax.Array, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
     def on_shard(table: jax.Array, tokens: jax.Array) -> jax.Array:
         rows, first = _gather_rows(table, dtype)
         # Through float32, so that the gradients of a frequent token are not added up in 16 bits.
-        found = rows.astype(jnp.float32).at[tokens - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return lax.psum_scatter(found.astype(dtype), "tensor", scatter_dimension=1, tiled=True)
+        lookup = rows.astype(jnp.float32).at[tokens - first]
+        embedded = lookup.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return lax.psum_scatter(embedded.astype(dtype), "tensor", scatter_dimension=1, tiled=True)
 
     return on_shard(table, jax.reshard(tokens, TOKENS))
 
 
 def _projection(rows: jax.Array, head: Head) -> Callable[[jax.Array], tuple[jax.Array, Any]]:
-    """A function from a chunk to its logits, and to what turns their gradient into the chunk's and the rows'."""
+    """A function like `jax.vjp`: from a chunk of hidden states to its logits, and the backward function."""
 
-    def wide(hidden: jax.Array) -> tuple[jax.Array, Any]:
+    def unquantized(hidden: jax.Array) -> tuple[jax.Array, Any]:
         def back(d_logits: jax.Array) -> tuple[jax.Array, jax.Array]:
             return d_logits @ rows, jnp.einsum("tv,td->vd", d_logits, hidden, preferred_element_type=jnp.float32)
 
         return jnp.einsum("td,vd->tv", hidden, rows, preferred_element_type=jnp.float32), back
 
     if head.recipe is None:
-        return wide
-    once = fp8jax.prepare(rows.T, head.recipe, backend=head.backend)
+        return unquantized
+    prepared = fp8jax.prepare(rows.T, head.recipe, backend=head.backend)
 
     def product(hidden: jax.Array, rows: jax.Array) -> jax.Array:
-        weight = fp8jax.Prepared(rows.T, once.copies, once.recipe, once.spec)
+        weight = fp8jax.Prepared(rows.T, prepared.copies, prepared.recipe, prepared.spec)
         return fp8jax.matmul(hidden, weight, recipe=head.recipe, backend=head.backend)
 
     return lambda hidden: jax.vjp(product, hidden, rows)
