@@ -18,14 +18,15 @@ def hide_repeated_errors() -> None:
     After one failed save, Orbax logs the error from each of its threads, and each of TensorStore's unfinished writes
     complains that Orbax has closed its event loop. Some of that comes as late as the interpreter's exit.
     """
-    for library in ("absl", "asyncio", "gcsfs"):
-        logging.getLogger(library).addFilter(_has_no_traceback)
+    if (to_stderr := logging.lastResort) is not None:
+        to_stderr.addFilter(_is_news)
+        logging.basicConfig(format="%(message)s", handlers=[to_stderr])
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _report_unraisable
 
 
-def _has_no_traceback(record: logging.LogRecord) -> bool:
-    return not record.exc_info
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and record.name.partition(".")[0] in ("absl", "asyncio", "fsspec", "gcsfs"))
 
 
 def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:

@@ -49,11 +49,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def read_stored(path: Path, version: int, types: dict[str, type], fix: str) -> dict[str, Any]:
-    """A small JSON file of ours, in the format `version`, with an entry of each of `types`."""
+    """A small JSON file of ours, in the format `version` or an older one, with an entry of each of `types`."""
     try:
         with path.open("rb") as file:
             stored = json.loads(file.read(1 << 24))
-        if type(stored["format"]) is int and stored["format"] != version:
+        if type(stored["format"]) is int and stored["format"] > version:
             raise UserError(f"{path} has format {stored['format']}, and this fp8jax reads {version}. Upgrade fp8jax.")
         if not all(isinstance(stored[key], kind) for key, kind in {"format": int, **types}.items()):
             raise TypeError(path)

@@ -9,7 +9,7 @@ from ..errors import UserError
 from .layers import ExpertsConfig
 from .layers import LayerConfig as LayerConfig
 from .precision import PrecisionConfig as PrecisionConfig
-from .values import INT32_MAX, one_of, validated, within
+from .values import FLOAT32_MAX, INT32_MAX, one_of, validated, within
 from .values import choice as choice
 
 _MAX_EXPERTS = 200_000  # of all layers together
@@ -115,7 +115,7 @@ class DataConfig:
     batch_size: int = within(8, 1)
     seq_len: int = within(128, 1)
     val_batches: int = within(32, 1)
-    mask_documents: bool = False
+    mask_documents: bool | None = None  # None masks chats, and not text.
 
     @property
     def paths(self) -> list[str]:
@@ -252,8 +252,8 @@ def _check_mixture(data: DataConfig) -> None:
             "Give each source a weight, as in data.path=[web,code] data.weights=[70,30]."
         )
     for path, weight in zip(data.paths, data.weights, strict=True):
-        if weight <= 0:
-            raise UserError(f"data.weights gives {path} the weight {weight:g}, which must be positive.")
+        if not 0 < weight <= FLOAT32_MAX:
+            raise UserError(f"data.weights gives {path} the weight {weight:g}, which must be positive and finite.")
 
 
 def _check_experts(config: Config) -> None:

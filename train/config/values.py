@@ -63,6 +63,8 @@ def _as_float(exact: Decimal) -> float:
 
 def _annotation(kind: Any, low: float, high: float) -> Any:
     """Numbers are read as decimals, so that 1e3 is a whole number and 2⁵³ + 1 keeps its last digit."""
+    if kind == list[float]:  # The check of a mixture names the source of any bad weight, even NaN.
+        return Annotated[list[Annotated[float, BeforeValidator(_from_other_base)]], Strict()]
     if typing.get_origin(kind) is list:
         entry = _annotation(typing.get_args(kind)[0], low, high)
         return Annotated[list[entry], Strict()]  # type: ignore[valid-type]
