@@ -18,9 +18,9 @@ def hide_repeated_errors() -> None:
     After one failed save, Orbax logs the error from each of its threads, and each of TensorStore's unfinished writes
     complains that Orbax has closed its event loop. Some of that comes as late as the interpreter's exit.
     """
-    if (to_stderr := logging.lastResort) is not None:
-        to_stderr.addFilter(_is_news)
-        logging.basicConfig(format="%(message)s", handlers=[to_stderr])
+    logging.basicConfig(format="%(message)s", handlers=[logging.lastResort or logging.StreamHandler()])
+    for handler in logging.root.handlers:
+        handler.addFilter(_is_news)
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _report_unraisable
 
