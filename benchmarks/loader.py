@@ -28,7 +28,7 @@ def measure(text: Path) -> dict[str, object]:
     from fp8jax_train.parallel.mesh import one_device_mesh
 
     rates: dict[str, dict[str, object]] = {mode: {} for mode in MODES}
-    files = token_files([str(text)], load_config("tiny"), Tokenizer(), text.parent)
+    files = token_files([text], load_config("tiny"), Tokenizer(), text.parent)
     for (mode, keys), (name, (batch_size, seq_len)) in itertools.product(MODES.items(), SHAPES.items()):
         config = load_config("tiny", [*keys, f"data.batch_size={batch_size}", f"data.seq_len={seq_len}"])
         corpora = [Corpus(path, files, path) for path in config.data.paths or ["a"]]

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ..data.corpus import find_files
-from ..data.remote import check_free, is_remote, local_copy, upload_tokens
+from ..data.cache import corpus_files
+from ..data.remote import check_free, is_remote, upload_tokens
 from ..data.stream import with_progress
 from ..data.token_files import check_destination, write_tokens
 from ..data.tokenizer import load_tokenizer
@@ -23,7 +23,7 @@ def tokenize(
     out = str(out)
     with tempfile.TemporaryDirectory() as scratch:
         written = Path(scratch, Path(out).name) if is_remote(out) else typed_path(out, "--out")
-        files = find_files([str(local_copy(path, Path(scratch))) if is_remote(path) else path for path in paths])
+        files = corpus_files(paths, Path(scratch))
         loaded = load_tokenizer(tokenizer)
         check_destination(files, written)
         if is_remote(out):

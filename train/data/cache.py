@@ -1,4 +1,4 @@
-"""A corpus as token files, with the folder in which a run keeps its tokenized text and the files' digests."""
+"""A corpus as token files. A run keeps its tokenized text, and the digests of all files, in a cache folder."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _CHECKED_AT_START = 1 << 28  # Tokens. Those past it are checked when a batch re
 
 
 def _stamp(path: Path) -> tuple[str, int, int, int]:
-    """A copy can keep a file's size and modification time, but not its change time."""
+    """Changes whenever the file does. An edit can keep the size and the modification time, but not the change time."""
     stat = path.stat()
     return str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -35,16 +35,20 @@ def _tokenized(texts: Sequence[Path], tokenizer: Tokenizer, text_field: str, cac
     return path
 
 
-def token_files(patterns: Sequence[str], config: Config, tokenizer: Tokenizer, cache: Path) -> list[TokenFile]:
-    """Text is tokenized into the folder `cache`, unless that has been done."""
+def corpus_files(patterns: Sequence[str], cache: Path) -> list[Path]:
+    """The local files behind `patterns`, or the default corpus. Files in a bucket are copied into `cache`."""
+    local = [str(local_copy(pattern, cache)) if is_remote(pattern) else pattern for pattern in patterns]
+    return find_files(local) if local else python_library()
+
+
+def token_files(paths: Sequence[Path], config: Config, tokenizer: Tokenizer, cache: Path) -> list[TokenFile]:
+    """The text among `paths` is tokenized into one file in `cache`, unless that file is already there."""
     data, vocab_size = config.data, config.model.vocab_size
     if tokenizer.vocab_size > vocab_size and tokenizer.path is not None:
         raise UserError(
             f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, but model.vocab_size is {vocab_size}. "
             f"Set model.vocab_size={tokenizer.vocab_size}."
         )
-    patterns = [str(local_copy(pattern, cache)) if is_remote(pattern) else pattern for pattern in patterns]
-    paths = find_files(patterns) if patterns else python_library()
     tokenized = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES]
     texts = [path for path in paths if path.suffix.lower() not in TOKEN_SUFFIXES]
     if texts and tokenized:
@@ -59,7 +63,7 @@ def token_files(patterns: Sequence[str], config: Config, tokenizer: Tokenizer, c
 
 
 def corpus_digest(files: Sequence[TokenFile], cache: Path) -> str:
-    """Of every token. A file is read for it once, and again only after it has changed."""
+    """A digest of every token. A file is read for it once, and again only after it has changed."""
     notes = [cache / "digests" / _key(_stamp(file.path), file.dtype.str, file.vocab_size) for file in files]
     new = {note: file for note, file in zip(notes, files, strict=True) if not note.exists()}
     if (count := sum(file.count for file in new.values())) > 1e9:

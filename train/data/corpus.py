@@ -1,5 +1,6 @@
 """Finding the files that `data.path` names."""
 
+import filecmp
 import glob
 import itertools
 import os
@@ -95,3 +96,37 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     for why, paths in search.skipped.items():
         warn(f"Skipped ({why}): {_few(list(dict.fromkeys(paths)))}")
     return list(found.values())
+
+
+def _shared(files: Sequence[Path], others: Sequence[Path]) -> list[Path]:
+    """The `files` that are among `others`: by name, through a link, or as a copy."""
+    by_size: dict[int, list[Path]] = {}
+    for other in others:
+        by_size.setdefault(other.stat().st_size, []).append(other)
+    return [
+        file
+        for file in files
+        if any(
+            file.samefile(other) or filecmp.cmp(file, other, False) for other in by_size.get(file.stat().st_size, ())
+        )
+    ]
+
+
+def separated(training: Sequence[list[Path]], validation: Sequence[list[Path]]) -> list[list[Path]]:
+    """The training sets and then the validation sets, with no file on both sides unless that would empty a set.
+
+    A shared file leaves training. It leaves validation instead where it is all that a training set has.
+    """
+
+    def without(files: list[Path], other_side: Sequence[list[Path]], side: str) -> list[Path]:
+        shared = dict.fromkeys(_shared(files, list(itertools.chain(*other_side))))
+        if not 0 < len(shared) < len(files):
+            return files
+        warn(f"Left out of {side} (in both data.path and data.val_path): {_few(list(shared))}")
+        return [file for file in files if file not in shared]
+
+    training = [without(files, validation, "training") for files in training]
+    validation = [without(files, training, "validation") for files in validation]
+    if both := _shared(list(itertools.chain(*validation)), list(itertools.chain(*training))):
+        warn(f"The validation data {_few(both)} is also trained on, because data.path names nothing else beside it.")
+    return [*training, *validation]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
 import grain
@@ -16,6 +15,7 @@ from ..config import Config
 from ..errors import UserError
 from ..parallel.mesh import TOKENS
 from .batch import Batch
+from .mixture import Mixture
 from .windows import Corpus, Rows, Windows
 
 _PREFETCHED_BATCHES = 4
@@ -27,8 +27,8 @@ class Place:
     """Where a run stands in one corpus."""
 
     held_out: int  # The first token that is kept for validation.
-    taken: int = 0  # Windows so far,
-    epoch: int = 1  # of which an epoch has this many.
+    taken: int = 0  # The windows that training has taken so far.
+    epoch: int = 1  # The windows in one epoch.
 
 
 def _too_short(windows: Windows, need: str) -> UserError:
@@ -62,7 +62,7 @@ class _Source:
         self._seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
 
     def shuffled(self, start: int, stop: int) -> list[int]:
-        """Grain's bare permutation costs a third of its `shuffle` and `batch`."""
+        """The windows at these positions. `index_shuffle` takes a third of the time of Grain's `shuffle`."""
         places = (divmod(self.taken + place, self.epoch) for place in range(start, stop))
         return [index_shuffle(index, self.epoch - 1, (self._seed + epoch) % 2**32, 4) for epoch, index in places]
 
@@ -70,7 +70,7 @@ class _Source:
 class Dataset:
     """A batch depends on the seed and its index, not on the mesh or the hosts.
 
-    The batch of index `start` begins at `places`, which are by a corpus's digest. Other corpora begin at their start.
+    `places` says, by digest, where each corpus stands at the batch of index `start`. A corpus not in it is new.
     """
 
     def __init__(
@@ -80,6 +80,7 @@ class Dataset:
         validation: Sequence[Corpus] = (),
         places: Mapping[str, Place] | None = None,
         start: int = 0,
+        mixes_in_order: bool = False,
     ) -> None:
         data, self._places, self._start = config.data, dict(places or {}), start
         self._data, self._pieces = data, config.mesh.context
@@ -88,9 +89,8 @@ class Dataset:
             _Source(of, self._places.get(of.corpus.digest) or first_place(of, config), config.seed)
             for of in cut[: len(corpora)]
         ]
-        weights = [Fraction(weight) for weight in data.weights or [1]]
-        self.shares = [weight / sum(weights) for weight in weights]
-        self._left_by = [1 - weight / sum(weights[index:]) for index, weight in enumerate(weights)]
+        self._mixture = Mixture(data.weights or [1], mixes_in_order)
+        self.shares = self._mixture.shares
         self.tokens = sum(source.windows.tokens for source in self.sources)
         self.cut_chats = sum(windows.cut_chats for windows in cut)
         sets = [(of, range(of.count)) for of in cut[len(corpora) :]]
@@ -99,19 +99,12 @@ class Dataset:
             if not chosen:
                 raise _too_short(windows, "validation takes one" if sets else "none is held out. Set data.val_path")
 
-    def fingerprint(self) -> str:
-        return "+".join(source.windows.fingerprint() for source in self.sources)
-
     def _counts(self, index: int) -> list[int]:
         """How many windows each source has given before the batch `index`: its share, to within rounding."""
-        left, counts = (index - self._start) * self._data.batch_size, []
-        for share in self._left_by:
-            counts.append(left - left * share.numerator // share.denominator)
-            left -= counts[-1]
-        return counts
+        return self._mixture.counts((index - self._start) * self._data.batch_size)
 
     def places(self, index: int) -> dict[str, Place]:
-        """Before the batch `index`. A corpus that has left the mixture keeps its place."""
+        """Where each corpus stands before the batch `index`. A corpus that has left the mixture keeps its place."""
         return self._places | {
             source.windows.corpus.digest: Place(source.held_out, source.taken + count, source.epoch)
             for source, count in zip(self.sources, self._counts(index), strict=True)
@@ -163,7 +156,7 @@ class Dataset:
         return iter(placed.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCHED_BATCHES)))
 
     def validation(self, mesh: Mesh) -> dict[str, Iterator[Batch]]:
-        """The batches of each set. Of one that has more than `data.val_batches`, windows are taken at even steps."""
+        """The batches of each set. From a set larger than `data.val_batches`, evenly spaced windows are taken."""
         size = self._data.batch_size
 
         def batches(windows: Windows, every: range) -> Iterator[Batch]:

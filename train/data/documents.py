@@ -1,18 +1,14 @@
 """The documents in text, JSON Lines and Parquet files: chats, and texts in pieces of a bounded size."""
 
-import bz2
 import contextlib
 import gzip
 import io
 import json
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
-from ..console import warn
 from ..errors import UserError
 from .messages import CHAT_FIELDS, Chat, read_chat
 
@@ -21,66 +17,54 @@ MAX_LINE = 1 << 28  # Characters in a line of JSON Lines, which is parsed whole.
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson")
 
 _PARQUET_ROWS = 64  # That are in memory at once.
-_UNDECODABLE = re.compile("[\ud800-\udfff]")  # Such bytes arrive as lone surrogates.
-# How files start that are not text, for the message alone: the suffix decides how a file is read.
-_SIGNATURES = {
-    rb"\x1f\x8b": "gzip data. Add .gz to its name",
-    rb"\x28\xb5\x2f\xfd": "zstd data. Add .zst to its name",
-    rb"BZh[1-9]1AY&SY": "bzip2 data. Add .bz2 to its name",
-    rb"\xfd7zXZ\0": "xz data. Add .xz to its name",
-    rb"PAR1\x15": "a Parquet file. Its name must end in .parquet",
-    rb"\x93NUMPY": "a NumPy file. Unpack it if it is compressed, and end its name in .npy",
-    rb"PK\x03\x04|7z\xbc\xaf|\x04\x22\x4d\x18|.{257}ustar(\0|  \0)": "an archive. Unpack it first",
-    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet or JSON Lines",
-    rb"%PDF-\d": "a PDF. Extract its text first",
-    rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run git lfs pull",
-}
+_UNDECODABLE = re.compile("[\ud800-\udfff]")  # Bytes that are not UTF-8 arrive as lone surrogates.
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 
-def _open_zstd(path: Path) -> Any:
+def _unpacked(file: BinaryIO, suffix: str) -> Any:
+    """Python's bz2 and lzma take a damaged stream after the first for the end of the file, so they are not used."""
     import pyarrow
+    import xz
 
-    return pyarrow.CompressedInputStream(path.open("rb"), "zstd")
-
-
-_UNPACK: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_UNPACK |= {".zst": _open_zstd, ".zstd": _open_zstd}
-
-
-def refuse_other_formats(path: Path, start: bytes) -> None:
-    for signature, what in _SIGNATURES.items():
-        if re.match(signature, start, re.DOTALL):
-            raise UserError(f"{path} holds {what}.")
+    if suffix == ".gz":
+        return gzip.open(file)
+    return (
+        xz.open(file) if suffix == ".xz" else pyarrow.CompressedInputStream(file, "bz2" if suffix == ".bz2" else "zstd")
+    )
 
 
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[TextIO]:
-    unpack = _UNPACK.get(path.suffix.lower())
+    suffix = path.suffix.lower()
     try:
-        with io.BufferedReader(unpack(path) if unpack else io.FileIO(path), PIECE) as file:
-            refuse_other_formats(path, file.peek())
-            yield io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if getattr(error, "strerror", None):
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from error  # type: ignore[union-attr]
+        with path.open("rb") as file, _unpacked(file, suffix) if suffix in _COMPRESSED else file as content:
+            yield io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Each decompressor has classes of its own.
+        if reason := getattr(error, "strerror", None):
+            raise UserError(f"Cannot read {path}: {reason}.") from error
         raise UserError(f"{path} is cut off, damaged, or not a {path.suffix} file: {error}. Copy it again.") from error
 
 
 def _check_text(text: str, path: Path, first_line: int) -> None:
+    if first_line == 1 and text.startswith("version https://git-lfs."):
+        raise UserError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull.")
     undecodable = not text.isascii() and _UNDECODABLE.search(text)
     if (place := undecodable.start() if undecodable else text.find("\0")) >= 0:
         line = first_line + text.count("\n", 0, place)
         clue = "" if undecodable else " (it has a NUL byte, as UTF-16 and binary files do)"
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text{clue}. Convert it to UTF-8, or leave it out.")
+        raise UserError(
+            f"{path}, line {line}: this is not UTF-8 text{clue}.\n"
+            "Convert it to UTF-8, unpack an archive, or give it its format's suffix, such as .gz or .parquet."
+        )
 
 
-def text_pieces(path: Path, text_field: str) -> Iterator[str]:
+def _text_pieces(path: Path) -> Iterator[str]:
     line = 1
     with _open(path) as file:
-        for index, text in enumerate(iter(lambda: file.read(PIECE), "")):
+        while text := file.read(PIECE):
             _check_text(text, path, line)
-            if index == 0 and re.match(rf'\s*\{{\s*(?=")[^\n]*?"({re.escape(text_field)}|messages)"\s*:', text[:4096]):
-                warn(f"{path} looks like JSON Lines, but is read as plain text. If it is, end its name in .jsonl.")
             line += text.count("\n")
             yield text
 
@@ -108,7 +92,7 @@ def _document(record: dict[str, object], text_field: str, place: str, fields: It
     return document
 
 
-def json_documents(path: Path, text_field: str) -> Iterator[str | Chat]:
+def _json_documents(path: Path, text_field: str) -> Iterator[str | Chat]:
     with _open(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
             if len(line) > MAX_LINE:
@@ -155,18 +139,18 @@ def _in_pieces(text: str) -> Iterator[str]:
 
 def documents(path: Path, text_field: str) -> Iterator[Iterable[str] | Chat]:
     """A text file is one document, and so is each line of JSON Lines and each row of Parquet."""
-    is_packed = path.suffix.lower() in _UNPACK
-    suffix = (path.with_suffix("") if is_packed else path).suffix.lower()
-    if suffix == ".parquet" and not is_packed:
+    is_compressed = path.suffix.lower() in _COMPRESSED
+    suffix = (path.with_suffix("") if is_compressed else path).suffix.lower()
+    if suffix == ".parquet" and not is_compressed:
         texts = _parquet_documents(path, text_field)
-    elif suffix in JSON_LINES or (suffix == ".json" and is_packed):  # As the shards of C4 and Dolma are named.
-        texts = json_documents(path, text_field)
+    elif suffix in JSON_LINES or (suffix == ".json" and is_compressed):  # As the shards of C4 and Dolma are named.
+        texts = _json_documents(path, text_field)
     elif suffix == ".json":
         raise UserError(f"{path} would be read as plain text. Name it .jsonl if each line is an object, else .txt.")
     elif suffix in (".bin", ".npy", ".parquet"):
         raise UserError(f"{path} is compressed, but such a file is read in place. Unpack it first.")
     else:
-        yield text_pieces(path, text_field)
+        yield _text_pieces(path)
         return
     for text in texts:
         yield text if isinstance(text, Chat) else _in_pieces(text)

@@ -1,4 +1,4 @@
-"""Token files: writing them from text, and reading windows of them with no memory that grows with the file."""
+"""Token files: writing them, and reading windows of them in memory that does not grow with the file."""
 
 import dataclasses
 import functools
@@ -15,7 +15,6 @@ import numpy as np
 from ..errors import UserError
 from ..files import read_stored, replacing
 from .corpus import MARKS_SUFFIX, SIDECAR_SUFFIX, TOKEN_SUFFIXES
-from .documents import refuse_other_formats
 from .marks import DTYPE as MARK
 from .marks import Span
 from .tokenizer import Tokenizer
@@ -85,7 +84,7 @@ class TokenFile:
         return np.asarray(marks)
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """[len(starts), length] tokens. The mapping ends with the call, so touched pages do not pile up."""
+        """[len(starts), length] tokens. The file is mapped only for this call, so that its pages leave the process."""
         with open(self.path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size < self.offset + self.count * self.dtype.itemsize:
                 raise UserError(f"{self.path} has become shorter during the run. Put it back, and resume.")
@@ -101,7 +100,7 @@ class TokenFile:
         return windows
 
     def digest(self) -> str:
-        """Of every token, whatever dtype the file has."""
+        """A digest of every token, whatever dtype the file has, and of the marks of chats."""
         digest, dtype = hashlib.sha256(), np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
         with self.path.open("rb") as file:
             file.seek(self.offset)
@@ -135,8 +134,8 @@ def open_tokens(path: Path, dtype: str | None, vocab_size: int, tokenizer: Token
     """A .npy file, or a raw one of `dtype`. With `tokenizer`, a file known to come from another is refused."""
     if path.suffix.lower() != ".npy":
         with path.open("rb") as file:
-            if (start := file.read(8)).startswith(b"\x93NUMPY"):  # Raw tokens can start as any shorter signature does.
-                refuse_other_formats(path, start)
+            if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                raise UserError(f"{path} holds a NumPy file. End its name in .npy.")
         if dtype is None:
             raise UserError(f"{path} is raw, so it does not say what it holds. State it, as in data.dtype=uint16.")
         count, left_over = divmod(path.stat().st_size, np.dtype(dtype).itemsize)
@@ -147,8 +146,6 @@ def open_tokens(path: Path, dtype: str | None, vocab_size: int, tokenizer: Token
     try:
         array = np.lib.format.open_memmap(path, "r")
     except Exception as error:  # NumPy reads the header as Python, and lets the errors of that parser through.
-        with path.open("rb") as file:
-            refuse_other_formats(path, file.read(512).removeprefix(b"\x93"))
         reason = (str(error).splitlines() or [type(error).__name__])[0]
         raise UserError(f"{path} is not a whole .npy file of numbers: {reason:.200}") from error
     if array.dtype.kind not in "iu":

@@ -1,7 +1,6 @@
 """One corpus, cut into windows of tokens that do not overlap."""
 
 import bisect
-import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -100,9 +99,3 @@ class Windows:
         if file.mark_count:
             return tokens, True, flags_at(file.marks, windows[:, None] * self.length + places)[0]
         return tokens, True, np.pad(tokens[:, :-1] == self.corpus.end_of_text, [(0, 0), (1, 0)])
-
-    def fingerprint(self) -> str:
-        """Tells corpora apart by their length and a sample of their tokens, wherever their files lie."""
-        sample = np.linspace(0, self.count - 1, 256).astype(np.int64)
-        digest = hashlib.sha256(b"".join(self.read(part).tokens.tobytes() for part in np.split(sample, 32)))
-        return f"{self.tokens}-{digest.hexdigest()[:16]}"

@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, and whether a config continues the run that is in it."""
 
 import dataclasses
+import datetime
 import fcntl
 import itertools
 import json
@@ -11,15 +12,12 @@ from typing import IO, Any
 
 import yaml
 
+from .. import migrations
 from ..config import Config, architecture, flatten
 from ..data.remote import is_remote, reaching
-from ..data.tokenizer import FILES as TOKENIZER_FILES
-from ..data.tokenizer import Tokenizer, load_tokenizer
+from ..data.tokenizer import DEFINITION, Tokenizer, load_tokenizer
 from ..errors import UserError
 from ..files import read_stored, replacing, typed_path
-
-FORMAT = 1
-_TOKENIZING = 2  # The rules by which text becomes tokens. A record that names none is from 0.1.0, and keeps its own.
 
 _OURS = ("config.yaml", "metrics.jsonl", "events.jsonl", "checkpoints", "tensorboard", "tokenizer")
 _DATA_KEYS = tuple(f"data.{key}" for key in ("batch_size", "seq_len", "val_batches", "weights", "mask_documents"))
@@ -27,20 +25,23 @@ _LIFELONG_OPTIM_KEYS = ("optim.name", "optim.moments", "optim.master_weights")
 
 
 def identity(config: Config) -> dict[str, Any]:
-    """The keys that a resume keeps. The rest may change; the data is compared by its tokens."""
+    """The keys that a resume must keep. The data is not among them, because it is compared by its tokens."""
     values = flatten(config)
     optim = (key for key in values if key.startswith("optim.") and key != "optim.microbatches")
-    lora = ("lora.rank", "lora.alpha", *["precision.recipe"] * bool(config.lora.rank))  # The recipe froze the weights.
+    lora = ["lora.rank", "lora.alpha"]
+    if config.lora.rank:  # These keys say how the base's weights were frozen.
+        lora += ["precision.recipe", "lora.quantize_kept_layers"]
+        lora += [] if config.lora.quantize_kept_layers else ["precision.keep_first", "precision.keep_last"]
     return architecture(config) | {key: values[key] for key in ("seed", "model.scan", *_DATA_KEYS, *optim, *lora)}
 
 
 def _a_stage_may_change(key: str) -> bool:
-    """Whatever leaves the shapes of the weights and of the optimizer's state, and what they mean."""
+    """A stage may change the keys that alter neither the shape nor the meaning of the weights and optimizer state."""
     return key.startswith(("data.", "optim.", "model.rope", "model.context")) and key not in _LIFELONG_OPTIM_KEYS
 
 
 def _same_model(first: str | None, second: str | None) -> bool:
-    """However the path is spelled, and whether or not it is still there."""
+    """Whether two values of `init_from` name the same place, which need not exist any more."""
     return len({os.path.realpath(os.path.expanduser(name)) if name else None for name in (first, second)}) == 1
 
 
@@ -63,11 +64,12 @@ class RunFolder:
         self._lock: IO[str] | None = None
 
     def record(self) -> dict[str, Any] | None:
-        """The run's format, config and data fingerprint, or None if no run has started here."""
+        """The contents of run.json in today's format, or None if no run has started here."""
         with reaching(self.checkpoints):
             for path in self._records:
                 if path.exists() and not path.is_dir():
-                    return read_stored(path, FORMAT, {"config": dict, "data": str}, "Choose another out_dir.")
+                    stored = read_stored(path, migrations.FORMAT, {"config": dict}, "Choose another out_dir.")
+                    return migrations.run_record(stored)
         return None
 
     def _saved(self, pattern: str) -> list[Path]:
@@ -75,10 +77,20 @@ class RunFolder:
             return [path for path in self.checkpoints.glob(pattern) if not path.name.startswith(("run.json", ".lock"))]
 
     def _started(self) -> dict[str, Any]:
-        """The record of a run that has something to lose."""
+        """The record of a run that has metrics or checkpoints. Any other may be overwritten, and gives nothing."""
         metrics = self.path / "metrics.jsonl"
         has_results = (metrics.exists() and metrics.stat().st_size > 0) or any(self._saved("*"))
         return (self.record() or {}) if has_results else {}
+
+    def continued_record(self, config: Config) -> dict[str, Any]:
+        """The record, if `config` goes on with the stage that the run is in. Else nothing."""
+        record = self._started()
+        return record if record and config.stage <= record["config"]["stage"] else {}
+
+    def defaults(self) -> dict[str, Any]:
+        """The defaults that the run began with, for the keys whose default has since changed."""
+        today, then = flatten(Config()), self._started().get("defaults", {})
+        return {key: value for key, value in then.items() if today.get(key, value) != value}
 
     def inherited_settings(self, init_from: str) -> dict[str, Any]:
         """The keys that `init_from` brought, if this run started from it and has a checkpoint."""
@@ -97,16 +109,23 @@ class RunFolder:
                 "It has no checkpoint to go on from. Choose another out_dir."
             )
 
-    def load_tokenizer(self, name: str | None) -> Tokenizer:
-        """The run's own copy, as long as the config names the same one."""
-        if name and self._started().get("config", {}).get("data.tokenizer") == name and self.tokenizer.exists():
-            return dataclasses.replace(load_tokenizer(str(self.tokenizer)), name=name)
-        return load_tokenizer(name)
+    def load_tokenizer(self, config: Config) -> Tokenizer:
+        """The run's own copy, unless the config names another. A new stage reads a local folder's template anew."""
+        record, name = self._started(), config.data.tokenizer
+        is_own = name and record and record["config"]["data.tokenizer"] == name and self.tokenizer.exists()
+        if is_own and (self.continued_record(config) or not os.path.exists(os.path.expanduser(name or ""))):
+            tokenizer = dataclasses.replace(load_tokenizer(str(self.tokenizer)), name=name or "")
+        else:
+            tokenizer = load_tokenizer(name)
+        date = datetime.date.fromisoformat(record["date"]) if "date" in record else tokenizer.date
+        return dataclasses.replace(tokenizer, date=date)
 
     def stored_tokens(self, corpus: str) -> list[Path]:
-        """The files in `tokens/` that are the whole of a corpus of this run, if they are there."""
-        files = [self.tokens / name for name in self._started().get("tokens", {}).get(corpus, ())]
-        return files if all(map(Path.exists, files)) else []
+        """The files in tokens/ that hold the whole of a corpus of this run, if they are there."""
+        if not (record := self._started()):
+            return []
+        files = [self.tokens / name for name in record["tokens"].get(corpus, ())]
+        return (files if all(map(Path.exists, files)) else []) or migrations.unlisted_token_files(record, self.tokens)
 
     def lock(self) -> None:
         """Holds the folder until `unlock`, or until the process ends in any way."""
@@ -124,7 +143,7 @@ class RunFolder:
             self._lock.close()
 
     def check_config(self, config: Config, tokenizer: Tokenizer) -> None:
-        """Refuses a config that would overwrite something else than its own run."""
+        """Refuses a config that would overwrite anything but its own run."""
         if self.record() is None and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UserError(f"{self.path} holds {taken[0]}, but no run of fp8jax. Choose another out_dir.")
         if self.record() is None and self._has_checkpoint():
@@ -151,7 +170,7 @@ class RunFolder:
             listed = ", ".join(f"{key}={before[key]} (now {new})" for key, new in refused.items())
             fix = "" if lifelong else self._stage_hint()
             raise UserError(f"{self.path} holds a different run, with {listed}.\nChoose another out_dir{fix}.")
-        own = self.tokenizer / TOKENIZER_FILES[0]
+        own = self.tokenizer / DEFINITION
         if config.stage > 1 and tokenizer.digest != load_tokenizer(str(own) if own.exists() else None).digest:
             raise UserError(f"A stage keeps the run's tokenizer, data.tokenizer={before['data.tokenizer']}.")
 
@@ -159,44 +178,42 @@ class RunFolder:
         return any(path.parent.name.isdecimal() for path in self._saved("*/commit_success.txt"))
 
     def _recorded_config(self) -> dict[str, Any]:
-        """A key that the record lacks is newer, and its default is what ran."""
-        return flatten(Config()) | record["config"] if (record := self._started()) else {}
+        return dict(self._started().get("config", {}))
 
     def _stage_hint(self) -> str:
         stage = self._recorded_config()["stage"] + 1
         return f", or add stage={stage} to go on from its checkpoint with the change" * self._has_checkpoint()
 
-    def check_data(self, config: Config, fingerprint: str | None, digest: str) -> None:
-        """A run of 0.1.0 has only the fingerprint, which samples the tokens, until it is first resumed."""
-        record, before = self._started(), self._recorded_config()
-        if not record or config.stage > before["stage"]:
-            return
-        if record.get("digest", digest) != digest or fingerprint not in (None, record["data"]):
-            keys = ", ".join(f"{key}={before[key]}" for key in ("data.path", "data.val_path", "data.tokenizer"))
-            raise UserError(
-                f"{self.path} holds a different run, on other tokens ({keys}).\n"
-                f"Put its data back as it was, or choose another out_dir{self._stage_hint()}."
-            )
+    def other_tokens_error(self) -> UserError:
+        before = self._recorded_config()
+        keys = ", ".join(f"{key}={before[key]}" for key in ("data.path", "data.val_path", "data.tokenizer"))
+        return UserError(
+            f"{self.path} holds a different run, on other tokens ({keys}).\n"
+            f"Put its data back as it was, or choose another out_dir{self._stage_hint()}."
+        )
 
     def _stages(self, config: Config, start: int) -> list[dict[str, Any]]:
         """Each stage after the first: the steps before it, and the old and new value of each key that it changed."""
         stages, before = self._started().get("stages", []), self._recorded_config()
         if before and config.stage > before["stage"]:
             changed = {key: [before[key], new] for key, new in flatten(config).items() if new != before[key]}
-            stages.append({"stage": changed.pop("stage")[1], "changed": changed})
-        return [stage | {"after_step": start} if stage["stage"] == config.stage else stage for stage in stages]
+            return [*stages, {"stage": changed.pop("stage")[1], "changed": changed, "after_step": start}]
+        if start > (stages[-1]["after_step"] if stages else 0):  # The tokens of an older version are gone.
+            return [*stages, {"stage": config.stage, "changed": {}, "after_step": start}]
+        return [*stages[:-1], stages[-1] | {"after_step": start}] if stages else []
 
     def claim(self, config: Config, tokenizer: Tokenizer, facts: dict[str, Any], stage_start: int = 0) -> None:
         """Records `config` and `facts` over what the run has recorded so far."""
         earlier = self._started()
-        record = {"format": FORMAT, "tokenizing": 1 if earlier else _TOKENIZING} | earlier | facts
-        record["stages"] = self._stages(config, stage_start)
-        # Left by a start that never reached its first step.
-        if not earlier and (tokenizer.path is None or tokenizer.path.parent.resolve() != self.tokenizer.resolve()):
-            shutil.rmtree(self.tokenizer, ignore_errors=True)
+        record = {"format": migrations.FORMAT, "defaults": flatten(Config())} | earlier | facts
+        record |= {"stages": self._stages(config, stage_start), "config": flatten(config)}
+        content = json.dumps({key: value for key, value in record.items() if value is not None}, indent=1).encode()
         for path in self._records:
             with reaching(path), replacing(path) if isinstance(path, Path) else path.open("wb") as file:
-                file.write(json.dumps(record | {"config": flatten(config)}, indent=1).encode())
+                file.write(content)
         with replacing(self.path / "config.yaml") as file:
             file.write(yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True).encode())
-        tokenizer.copy_to(self.tokenizer)
+        if tokenizer.files:
+            tokenizer.copy_to(self.tokenizer)
+        elif not earlier:  # A start that never reached its first step may have left one.
+            shutil.rmtree(self.tokenizer, ignore_errors=True)

@@ -73,7 +73,7 @@ def test_chats_are_packed_whole_and_every_reply_counts_once(tmp_path):
     lengths, tokenizer = np.random.default_rng(0).integers(1, 6, 40), tokenizer_with(tmp_path)
     path = saved(tmp_path, *(chat("tea", "yes " * length) for length in lengths))
     config = small.config("data.mask_documents=true", "data.val_path=x", "data.batch_size=1", "data.seq_len=23")
-    corpus = Corpus("chats", token_files([str(path)], config, tokenizer, tmp_path / "cache"))
+    corpus = Corpus("chats", token_files([path], config, tokenizer, tmp_path / "cache"))
     dataset, replies = Dataset([corpus], config, [corpus]), []
     for index in range(dataset.sources[0].epoch):
         batch = dataset.batch(one_device_mesh(), index)
@@ -85,7 +85,7 @@ def test_chats_are_packed_whole_and_every_reply_counts_once(tmp_path):
     assert sorted(replies) == sorted("YES " * length + "<END>" for length in lengths)
     corpus.files[0].path.with_suffix(".npy.marks").unlink()
     with pytest.raises(UserError, match="says what the assistant wrote"):
-        token_files([str(corpus.files[0].path)], config, tokenizer, tmp_path / "cache")
+        token_files([corpus.files[0].path], config, tokenizer, tmp_path / "cache")
 
 
 @pytest.mark.parametrize(

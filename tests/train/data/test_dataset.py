@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8jax_train.cli import main
-from fp8jax_train.data.cache import token_files
+from fp8jax_train.data.cache import corpus_files, token_files
 from fp8jax_train.data.dataset import Dataset
 from fp8jax_train.data.tokenizer import load_tokenizer
 from fp8jax_train.data.windows import Corpus
@@ -22,7 +22,8 @@ TEXT = "Première ligne.\n\nSecond line, 二.\n" * 40
 
 def files_of(tmp_path, path, *keys):
     config = small.config(f"data.path={path}", *keys)
-    return token_files(config.data.paths, config, load_tokenizer(config.data.tokenizer), tmp_path / ".cache"), config
+    paths = corpus_files(config.data.paths, tmp_path / ".cache")
+    return token_files(paths, config, load_tokenizer(config.data.tokenizer), tmp_path / ".cache"), config
 
 
 def dataset_of(tmp_path, path, *keys):

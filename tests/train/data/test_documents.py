@@ -31,18 +31,23 @@ def test_compressed_files_are_read_whole_or_refused(tmp_path, suffix):
     packed = PACK[suffix](LINES[:5000]) + PACK[suffix](LINES[5000:])  # as parallel compressors write it
     assert read(tmp_path / f"a.jsonl.{suffix}", packed) == read(tmp_path / f"a.json.{suffix.upper()}", packed) == TEXTS
     assert read(tmp_path / f"a.txt.{suffix}", PACK[suffix](TEXTS[7].encode())) == [TEXTS[7]]
-    for damaged in (packed[:-9], packed[:20], LINES):
+    second = len(PACK[suffix](LINES[:5000]))
+    for damaged in (packed[:-9], packed[:20], LINES, packed[:second] + b"?" + packed[second + 1 :]):
         with pytest.raises(UserError, match=rf"a\.jsonl\.{suffix} is cut off, damaged, or not"):
             read(tmp_path / f"a.jsonl.{suffix}", damaged)
-    with pytest.raises(UserError, match=rf"Add \.{suffix} to its name"):
+    with pytest.raises(UserError, match=r"not UTF-8 text.*\n.*its format's suffix"):
         read(tmp_path / "a.jsonl", packed)
+
+
+def test_xz_streams_may_have_padding_between_them(tmp_path):
+    assert read(tmp_path / "a.jsonl.xz", PACK["xz"](LINES[:5000]) + bytes(4) + PACK["xz"](LINES[5000:])) == TEXTS
 
 
 def test_parquet_gives_a_document_a_row(tmp_path):
     path = tmp_path / "a.parquet"
     pyarrow.parquet.write_table(pyarrow.table({"id": range(300), "text": TEXTS}), path, row_group_size=70)
     assert read(path) == TEXTS
-    with pytest.raises(UserError, match="holds a Parquet file"):
+    with pytest.raises(UserError, match=r"not UTF-8 text.*\n.*\.parquet"):
         read(tmp_path / "a.pq", path.read_bytes())
     with pytest.raises(UserError, match="not a whole Parquet file"):
         read(path, path.read_bytes()[:-1])
@@ -55,14 +60,12 @@ def test_parquet_gives_a_document_a_row(tmp_path):
 def test_json_lines_under_other_names(tmp_path, capsys):
     assert read(tmp_path / "a.jl", LINES) == read(tmp_path / "a.jsonlines", LINES) == TEXTS
     assert capsys.readouterr().err == ""
-    read(tmp_path / "a.jsonl.1", LINES)
-    assert "looks like JSON Lines" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.zip", b"PK\x03\x04\x14", "an archive"),
+        ("a.zip", b"PK\x03\x04\x14\0", "unpack an archive"),
         ("a.tar.gz", gzip.compress(b"a".ljust(257, b"\0") + b"ustar\0"), "an archive"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.bin.gz", gzip.compress(b"ab"), "Unpack it first"),

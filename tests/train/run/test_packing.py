@@ -27,7 +27,7 @@ def dataset(folder, config):
     rng = np.random.default_rng(0)
     texts = ("".join(rng.choice(list("abcdef"), rng.integers(1, 12))) for _ in range(200))
     (folder / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return Dataset([Corpus("a", token_files([str(folder / "a.jsonl")], config, Tokenizer(), folder / "cache"))], config)
+    return Dataset([Corpus("a", token_files([folder / "a.jsonl"], config, Tokenizer(), folder / "cache"))], config)
 
 
 @pytest.mark.parametrize("max_scores", [2**26, 512], ids=["whole", "in_pieces"])

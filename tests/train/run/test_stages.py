@@ -30,8 +30,8 @@ def run(*keys):
 
 def test_a_stage_keeps_the_optimizer_and_the_place_in_the_data():
     shutil.copytree("run", "plain")
-    run("stage=2", *ANNEAL)
-    run("out_dir=plain")
+    run("stage=2", "data.path=tokens.npy", *ANNEAL)
+    run("out_dir=plain", "data.path=tokens.npy")
     staged, plain = small.rows("run")[4:], small.rows("plain")[4:]
     assert staged[0]["loss"] == plain[0]["loss"]
     np.testing.assert_allclose([row["learning_rate"] for row in staged], [1e-3, 7.5e-4, 5e-4, 2.5e-4], rtol=1e-5)

@@ -1,0 +1,127 @@
+steps: 8
+stage: 1
+seed: 0
+out_dir: lora
+log_every: 1
+eval_every: 4
+tensorboard: false
+wandb_project: null
+profile_steps: null
+init_from: mixture
+model:
+  block: llama
+  vocab_size: 16
+  width: 16
+  layers: 2
+  heads: 2
+  kv_heads: 1
+  head_dim: null
+  mlp_width: 16
+  experts: 0
+  top_k: 2
+  renormalize: true
+  context: null
+  rope_theta: 10000.0
+  rope_scaling:
+    kind: llama3
+    factor: 1.0
+    low_freq_factor: 1.0
+    high_freq_factor: 4.0
+    original_context: 8192
+    beta_slow: 1.0
+    beta_fast: 32.0
+    attention_factor: null
+  rope_local_theta: 10000.0
+  window: null
+  full_layers: null
+  qk_norm: false
+  query_scalar: null
+  norm_epsilon: 1.0e-05
+  qkv_bias: false
+  tie_embeddings: false
+  dtype: fp32
+  attention: auto
+  scan: false
+  remat: none
+  loss_chunk: 2048
+precision:
+  recipe: rowwise
+  backend: auto
+  head: bf16
+  attention: bf16
+  keep_first: 1
+  keep_last: 0
+  fp8_residuals: false
+  smooth_swiglu: false
+  forward_dtype: null
+  gradient_dtype: null
+  fast_accumulation: null
+  high_precision: null
+  reduction_dtype: null
+  pow2: true
+  stochastic_rounding: true
+  hadamard: true
+  square_weights: true
+  history_len: 16
+  margin: 0.0
+  interval: 1
+  algo: max
+  rescale: true
+data:
+  path: weighted.jsonl
+  weights: null
+  val_path: null
+  tokenizer: mixture/tokenizer
+  text_field: text
+  dtype: null
+  batch_size: 4
+  seq_len: 16
+  val_batches: 1
+  mask_documents: false
+optim:
+  name: adamw
+  learning_rate: 0.01
+  warmup_steps: 2
+  schedule: cosine
+  decay_fraction: 0.2
+  final_fraction: 0.1
+  b1: 0.9
+  b2: 0.95
+  momentum: 0.95
+  eps: 1.0e-08
+  weight_decay: 0.1
+  clip_norm: 1.0
+  z_loss: 0.0
+  balance_loss: 0.01
+  moments: fp32
+  master_weights: fp32
+  microbatches: 1
+lora:
+  rank: 2
+  alpha: null
+mesh:
+  data: 1
+  fsdp: -1
+  tensor: 1
+  context: 1
+  expert: 1
+distributed:
+  coordinator: null
+  process_count: null
+  process_index: null
+  local_devices: null
+  detect: false
+  timeout: 300
+checkpoint:
+  every: 4
+  keep: 3
+  dir: null
+guard:
+  enabled: true
+  health: true
+  max_saturated: 0.01
+  max_flushed: 0.2
+  patience: 10
+  divergence: 1.25
+  bf16_steps: 100
+  max_rollbacks: 3
