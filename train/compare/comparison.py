@@ -129,7 +129,7 @@ def _check_reusable(config: Config) -> None:
         matters = key in ("steps", "log_every") or key.startswith(
             ("model.", "optim.", "precision.", "lora.", "guard.", "seed")
         )
-        if matters and (before := (flatten(Config()) | record["config"])[key]) != value:
+        if matters and (before := record["config"][key]) != value:
             raise UserError(f"{config.out_dir} was trained with {key}={before}, not {value}. Choose another out_dir.")
 
 
@@ -180,7 +180,7 @@ def run_comparison(
         if not is_finished or index == 0:  # The trainer notices if the data has changed since.
             _train(config, name, keys)
     records = [record for config, _ in planned if (record := RunFolder(config.out_dir).record())]
-    if len({record["data"] for record in records}) != 1 or len({r["digest"] for r in records if "digest" in r}) > 1:
+    if len({record["digest"] for record in records} - {None}) > 1:
         raise UserError(f"The runs in {folder} did not all train on the same data. Choose another out_dir.")
     baseline, *others = (Arm(arm, [_read_run(config) for config, _ in plans[arm]]) for arm in plans)
     return Comparison(Path(name).stem, records[0]["device"], baseline, others, threshold)

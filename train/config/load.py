@@ -29,6 +29,8 @@ def load_config(name: str | Path, overrides: Sequence[str] = (), default_out_dir
     default = f"runs/{path.stem}-{config.precision.recipe}-seed{config.seed}"
     overridden["out_dir"] = config.out_dir = config.out_dir or default_out_dir or default
     folder = RunFolder(config.out_dir, config.checkpoint.dir)
+    defaults = folder.defaults()  # A stored run keeps the defaults that it began with.
+    config = build(defaults | stated | overridden)
     if not config.init_from:
         check(config)
         return config
@@ -36,7 +38,7 @@ def load_config(name: str | Path, overrides: Sequence[str] = (), default_out_dir
     settings = folder.inherited_settings(config.init_from)
     source = None if settings else open_source(config.init_from)
     settings = source.settings if source else settings
-    before, config = flatten(config), build(stated | settings | overridden)
+    before, config = flatten(config), build(defaults | stated | settings | overridden)
     if replaced := [key for key, value in flatten(config).items() if key in stated and value != before[key]]:
         say(f"{config.init_from} brings its own {', '.join(replaced)}.")
     if isinstance(source, HuggingFaceSource):

@@ -119,7 +119,7 @@ class Trainer:
 
     def _claim_folder(self) -> None:
         config = self.config
-        facts: dict[str, Any] = self.inputs.facts | self._origin | {"data": self._fingerprint}
+        facts: dict[str, Any] = self.inputs.facts | self._origin
         facts["device"] = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
         facts["backends"] = backends(config, self.mesh) if self.recipe.uses_fp8 else {}
         for backend, why in facts["backends"].items():
@@ -166,13 +166,12 @@ class Trainer:
         if was != config.precision.recipe:
             self.display.say(f"The recipe changes from {was} to {config.precision.recipe}, in every layer.")
             memory |= {"bf16_layers": {}, "strikes": {}}
-        if config.stage > 1:
-            stage = stage_after(restored, config, self.inputs.corpora)
-            if stage.schedule_start != self.stage.schedule_start:
-                self.train_step.cache_clear()
-            if stage.start == restored.step:  # Other data, or another length, has another loss.
-                memory |= {"smoothed_loss": None, "best_loss": None, "suspect_since": None, "losses_after": stage.start}
-            self.stage = stage
+        stage = stage_after(restored, config, self.inputs.corpora)
+        if stage.schedule_start != self.stage.schedule_start:
+            self.train_step.cache_clear()
+        if stage.start == restored.step:  # Other data, or another length, has another loss.
+            memory |= {"smoothed_loss": None, "best_loss": None, "suspect_since": None, "losses_after": stage.start}
+        self.stage = stage
 
         def refit(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
             return fp8jax.adapt_state(leaf, self.recipe) if "fp8_scales" in jax.tree_util.keystr(path) else leaf
@@ -188,7 +187,6 @@ class Trainer:
     def _resume(self) -> int:
         config, (done, memory) = self.config, self.load_state()
         self.guard.memory, self.dataset = GuardState(**memory), self.inputs.dataset(self.stage)
-        self._fingerprint = self.dataset.fingerprint()
         weights = weight_count(config.model)
         self.display.say(
             f"{weights / 1e6:,.2f}M weights, {config.precision.recipe}, {self.dataset.tokens:,} tokens, "
@@ -331,7 +329,7 @@ class Trainer:
             step,
             self.state.model,
             self.state.optimizer,
-            data={"batches": step, "fingerprint": self._fingerprint} | self.stage.note(self.dataset.places(step)),
+            data=self.stage.note(self.dataset.places(step)),
             config=dataclasses.asdict(self.config),
             extra={"guard": dataclasses.asdict(self.guard.memory)},
         )
