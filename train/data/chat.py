@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from ..errors import UserError
 from .messages import REASONING_FIELDS, Chat, Message, is_parts, is_trained
-from .template import MARK, QUESTION, Template, has_template, template_for
+from .template import ANSWER, MARK, QUESTION, Template, has_template, template_for
 from .tokenizer import Tokenizer
 
 Range = tuple[int, int]
@@ -144,12 +144,10 @@ class _Turns:
             if (before := self._after(anchor, context)) is not None and text.startswith(before, base):
                 return base + _shared_length(prompt, text[base : base + len(prompt)])
         # The chat opens with this turn, or the messages before it are written in another way once it follows.
-        sample = self._template.sample
-        prompt, answered = (
-            sample(QUESTION, prompt=True),
-            sample(QUESTION, {"role": "assistant", "content": MARK}, QUESTION),
-        )
-        header = prompt[_shared_length(sample(QUESTION), prompt) : _shared_length(prompt, answered)]
+        sample, question = self._template.sample, QUESTION | {"content": MARK}
+        samples = sample(question), sample(question, prompt=True), sample(question, ANSWER, QUESTION)
+        asked, prompt, answered = (written.partition(MARK)[2] for written in samples)
+        header = prompt[_shared_length(asked, prompt) : _shared_length(prompt, answered)]
         if not header or (found := text.find(header, max(base, floor))) < 0:
             raise ValueError(f"it does not show where the assistant's turns start. {_ADVICE}")
         return found + len(header)
@@ -162,7 +160,7 @@ class _Turns:
         if base + len(as_last) > start and text.startswith(as_last, base):
             return base + len(as_last)
         # A last turn is written in another way, as with Qwen3's reasoning. So look for the token that closes a turn.
-        middle = self._template.sample(QUESTION, {"role": "assistant", "content": MARK}, QUESTION).partition(MARK)[2]
+        middle = self._template.sample(QUESTION, ANSWER | {"content": MARK}, QUESTION).partition(MARK)[2]
         closers = re.findall(rf"\A\s*({_TAG})", middle) + re.findall(rf"({_TAG})\s*\Z", as_last)
         pattern = re.compile(f"({'|'.join(map(re.escape, closers))})\n?")
         if not closers or not (closing := pattern.search(text, max(start, self._last_marks.get(index, 0)))):
@@ -201,8 +199,8 @@ def _generation_blocks(template: Template, chat: Chat, messages: list[Message]) 
 def _naming_failures(chat: Chat, tokenizer: Tokenizer) -> Iterator[None]:
     try:
         yield
-    except UserError:
-        raise
+    except UserError as error:
+        raise UserError(f"{chat.place}: {error}") from error
     except Exception as error:  # A template is a program, and can fail in any way.
         reason = " ".join(str(error).split()).rstrip(".")
         raise UserError(f"{chat.place}: the chat template of {tokenizer.name} fails: {reason:.200}.") from error
@@ -243,9 +241,7 @@ def end_of_turn(tokenizer: Tokenizer) -> int | None:
     if tokenizer.backend is None or not has_template(tokenizer):
         return None
     with _naming_failures(chat := Chat(messages=[]), tokenizer):
-        after = (
-            template_for(chat, tokenizer).sample(QUESTION, {"role": "assistant", "content": MARK}).partition(MARK)[2]
-        )
+        after = template_for(chat, tokenizer).sample(QUESTION, ANSWER | {"content": MARK}).partition(MARK)[2]
     added = tokenizer.backend.get_added_tokens_decoder()
     tokens = tokenizer.encode([after])[0].tolist()
     return next((token for token in tokens if token in added and added[token].content.strip()), None)

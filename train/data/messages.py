@@ -21,7 +21,7 @@ class Chat(NamedTuple):
     place: str = "The prompt"
 
 
-def _parsed(value: object, kind: type, what: str) -> Any:
+def parsed_json(value: object, kind: type, what: str) -> Any:
     """Data sets often hold a list or an object as a string of JSON, so that all rows have one schema."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
@@ -33,7 +33,7 @@ def _parsed(value: object, kind: type, what: str) -> Any:
 
 
 def _objects(value: object, what: str) -> list[Message]:
-    return [_parsed(entry, dict, f"{what}: each entry") for entry in _parsed(value or [], list, what)]
+    return [parsed_json(entry, dict, f"{what}: each entry") for entry in parsed_json(value or [], list, what)]
 
 
 def _split_parts(parts: list[object], what: str) -> tuple[list[Message], str]:
@@ -60,7 +60,7 @@ def _message(stated: Message, what: str) -> Message:
     message = {key: value for key, value in stated.items() if value is not None}
     calls = _objects(message.pop("tool_calls", None), f"{what}: tool_calls")
     if call := message.pop("function_call", None):  # OpenAI's form before tool_calls.
-        calls.append({"type": "function", "function": _parsed(call, dict, f"{what}: function_call")})
+        calls.append({"type": "function", "function": parsed_json(call, dict, f"{what}: function_call")})
     reasonings = [text for key in REASONING_FIELDS if (text := message.pop(key, None))]
     if not (isinstance(role := message.get("role"), str) and ("content" in message or calls or reasonings)):
         raise UserError(f'{what} is not like {{"role": "user", "content": "Hello"}}.')
@@ -93,6 +93,6 @@ def read_chat(messages: object, record: Mapping[str, object], place: str) -> Cha
         roles = ", ".join(dict.fromkeys(message["role"] for message in checked))
         why = "Each has weight 0" if "assistant" in roles.split(", ") else f"Its roles are: {roles!r:.100}"
         raise UserError(f"{place}: this chat has no assistant turn to learn from. {why if roles else 'It is empty'}.")
-    variables = _parsed(record.get("chat_template_kwargs") or {}, dict, f"{place}: chat_template_kwargs")
+    variables = parsed_json(record.get("chat_template_kwargs") or {}, dict, f"{place}: chat_template_kwargs")
     tools = _objects(record.get("tools"), f"{place}: tools")
     return Chat(messages=checked, tools=tools or None, variables=variables, place=place)

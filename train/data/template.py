@@ -7,7 +7,7 @@ import re
 import secrets
 
 from ..errors import UserError
-from .messages import Chat, Message, is_parts
+from .messages import Chat, Message, is_parts, parsed_json
 from .tokenizer import Tokenizer
 
 # Put into a text to see where the template writes it. No chat holds it, and no filter changes digits.
@@ -16,7 +16,7 @@ MARK = str(10**24 + secrets.randbelow(10**24))
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates ask for nine letters and digits.
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}
-QUESTION = {"role": "user", "content": "?"}
+QUESTION, ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
 
 
 def _clock(date: datetime.date) -> str:
@@ -60,10 +60,10 @@ class Template:
 
         `field` is "arguments", or the role whose content the value is.
         """
-        value, answer = json.loads(value_json), {"role": "assistant", "content": "."}
+        value = json.loads(value_json)
         arguments = value if field == "arguments" else self._arguments({"key": "."}) if field == "tool" else None
         call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
-        calling, own = answer | {"content": "", "tool_calls": [call]}, {"role": field, "content": value}
+        calling, own = ANSWER | {"content": "", "tool_calls": [call]}, {"role": field, "content": value}
         chats = {
             "arguments": [QUESTION, calling],
             "tool": [QUESTION, calling, own | {"tool_call_id": _CALL_ID, "name": "f"}],
@@ -78,7 +78,9 @@ class Template:
         sample = json.dumps({"key": MARK})
         takes_object, takes_string = (self._writes("arguments", form) for form in (sample, json.dumps(sample)))
         if isinstance(arguments, str):
-            return json.loads(arguments or "{}") if takes_object and not takes_string else arguments
+            return (
+                parsed_json(arguments, dict, "a call's arguments") if takes_object and not takes_string else arguments
+            )
         return json.dumps(arguments, ensure_ascii=False) if takes_string and not takes_object else arguments
 
     def _content(self, role: str, content: object) -> object:
@@ -108,7 +110,7 @@ _cached_template = functools.lru_cache(maxsize=4)(Template)
 def template_for(chat: Chat, tokenizer: Tokenizer) -> Template:
     if not has_template(tokenizer):
         raise UserError(
-            f"{chat.place} is a chat, but the tokenizer {tokenizer.name} has no chat template.\n"
+            f"the tokenizer {tokenizer.name} has no chat template.\n"
             "Name an instruction-tuned model's tokenizer, or put a chat_template.jinja beside tokenizer.json."
         )
     return _cached_template(tokenizer, bool(chat.tools))
