@@ -1,14 +1,13 @@
-"""A run's folder: who may write to it, and whether a config continues the run that is in it."""
+"""A run's folder: its record, and whether a config continues the run that is in it."""
 
 import dataclasses
 import datetime
-import fcntl
 import itertools
 import json
 import os
 import shutil
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 
@@ -61,7 +60,6 @@ class RunFolder:
         self.tokens = self.path / "tokens"
         self._record = self.path / "run.json"
         self._records = [self.checkpoints / "run.json"] * bool(checkpoint_dir) + [self._record]
-        self._lock: IO[str] | None = None
 
     def record(self) -> dict[str, Any] | None:
         """The contents of run.json in today's format, or None if no run has started here."""
@@ -126,21 +124,6 @@ class RunFolder:
             return []
         files = [self.tokens / name for name in record["tokens"].get(corpus, ())]
         return (files if all(map(Path.exists, files)) else []) or migrations.unlisted_token_files(record, self.tokens)
-
-    def lock(self) -> None:
-        """Holds the folder until `unlock`, or until the process ends in any way."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("a")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UserError(f"Another trainer is running in {self.path}. Stop it, or change out_dir.") from error
-        except OSError as error:
-            raise UserError(f"Cannot write to out_dir={self.path}: {error.strerror}. Choose another.") from error
-
-    def unlock(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
 
     def check_config(self, config: Config, tokenizer: Tokenizer) -> None:
         """Refuses a config that would overwrite anything but its own run."""

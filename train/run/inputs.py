@@ -108,7 +108,6 @@ class Inputs:
         self.facts["format_1_tokens"] = None
 
     def _check_and_read(self) -> None:
-        self._folder.lock()
         self._folder.check_config(self._config, self.tokenizer)
         self._read()
         for first, second in itertools.combinations(self.corpora, 2):

@@ -108,7 +108,7 @@ class RunLock:
         """Returns a random name for this `out_dir`, which tells it from a folder with the same path elsewhere."""
         try:
             self._out_dir.mkdir(parents=True, exist_ok=True)
-            file = self._held.enter_context((self._out_dir / ".lock.host").open("a+b", buffering=0))
+            file = self._held.enter_context((self._out_dir / ".lock").open("a+b", buffering=0))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not file.tell():
                 file.write(secrets.token_hex(8).encode())

@@ -93,7 +93,6 @@ class Trainer:
         except StorageError as error:
             raise RunStopped(f"{error}\n{_RESUME}", on_every_host=False) from error
         finally:
-            self.folder.unlock()
             self.lock.release()
 
     def _train(self, done: int) -> None:
