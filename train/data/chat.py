@@ -129,9 +129,12 @@ class _Turns:
 
     def _after(self, anchor: int | None, messages: list[Message], prompt: bool = False) -> str | None:
         """What the template writes after the anchor's mark, if `messages` are the whole chat."""
-        text = self._template.render(self._chat, messages, prompt) if messages else None
-        if text is None or anchor is None:
-            return text
+        try:
+            text = self._template.render(self._chat, messages, prompt)
+        except Exception:  # It took the whole chat, but may refuse a part, such as one that has no question yet.
+            return None
+        if anchor is None:
+            return text if messages else None
         _, mark, after = text.partition(_mark(anchor, _CONTENT))
         return after if mark else None
 

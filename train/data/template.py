@@ -16,6 +16,11 @@ MARK = str(10**24 + secrets.randbelow(10**24))
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates ask for nine letters and digits.
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}
+_FORMS: dict[str, object] = {
+    "dict": {"key": MARK},
+    "list": [{"key": MARK}],
+    "parts": [{"type": "text", "text": MARK}] * 2,
+}
 QUESTION, ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
 
 
@@ -55,40 +60,46 @@ class Template:
         except Exception:  # A template is a program, and can fail in any way.
             return ""
 
-    def _try_form(self, field: str, value_json: str) -> bool:
-        """Whether the template writes this value whole: not dropped, as Python's repr, or as JSON inside JSON.
-
-        `field` is "arguments", or the role whose content the value is.
-        """
-        value = json.loads(value_json)
-        arguments = value if field == "arguments" else self._arguments({"key": "."}) if field == "tool" else None
+    def _sample_with(self, field: str, value: object) -> str:
+        """The text of a chat that holds `value`. `field` is "arguments", or the role whose content the value is."""
+        arguments = value if field == "arguments" else self._arguments({"key": "."})
         call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
         calling, own = ANSWER | {"content": "", "tool_calls": [call]}, {"role": field, "content": value}
-        chats = {
+        chats: dict[str, list[Message]] = {
             "arguments": [QUESTION, calling],
             "tool": [QUESTION, calling, own | {"tool_call_id": _CALL_ID, "name": "f"}],
             "assistant": [QUESTION, own],
             "user": [own],
         }
-        text = self.sample(*chats.get(field, [own, QUESTION]))
-        return text.count(MARK) >= value_json.count(MARK) and not re.search(f'(\'|\\\\"|"text": "){MARK}', text)
+        return self.sample(*chats.get(field, [own, QUESTION]))
+
+    def _try_form(self, field: str, form: str) -> bool:
+        """Whether the template writes a value of this form whole, and not as Python's repr or a dump of parts."""
+        text = self._sample_with(field, _FORMS[form])
+        return text.count(MARK) >= str(_FORMS[form]).count(MARK) and not re.search(
+            f'\': \'{MARK}|"text": "{MARK}', text
+        )
+
+    @functools.cached_property
+    def _takes_string_arguments(self) -> bool:
+        """Many templates put a string of JSON in quotes, or where their own syntax for arguments belongs."""
+        return self._sample_with("arguments", json.dumps(_FORMS["dict"])) == self._sample_with(
+            "arguments", _FORMS["dict"]
+        )
 
     def _arguments(self, arguments: object) -> object:
-        """OpenAI's files hold a string of JSON and others an object. Most templates can write only one of the two."""
-        sample = json.dumps({"key": MARK})
-        takes_object, takes_string = (self._writes("arguments", form) for form in (sample, json.dumps(sample)))
-        if isinstance(arguments, str):
-            return (
-                parsed_json(arguments, dict, "a call's arguments") if takes_object and not takes_string else arguments
-            )
-        return json.dumps(arguments, ensure_ascii=False) if takes_string and not takes_object else arguments
+        """OpenAI's files hold a call's arguments as a string of JSON, and other files as an object."""
+        if not self._writes("arguments", "dict"):
+            return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        if isinstance(arguments, str) and not self._takes_string_arguments:
+            return parsed_json(arguments, dict, "a call's arguments")
+        return arguments
 
     def _content(self, role: str, content: object) -> object:
         if isinstance(content, list) and is_parts(content):
-            takes_parts = content and self._writes(role, json.dumps([{"type": "text", "text": MARK}] * 2))
-            return content if takes_parts else "".join(part["text"] for part in content)
-        sample = {dict: {"key": MARK}, list: [{"key": MARK}]}.get(type(content))
-        if isinstance(content, str) or (sample and self._writes(role, json.dumps(sample))):
+            return content if content and self._writes(role, "parts") else "".join(part["text"] for part in content)
+        form = type(content).__name__
+        if isinstance(content, str) or (form in _FORMS and self._writes(role, form)):
             return content
         return json.dumps(content, ensure_ascii=False)
 

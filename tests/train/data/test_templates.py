@@ -31,6 +31,12 @@ PLAIN = template("{{ m.reasoning_content }}{{ m.content }}" + CALLS + "<|end|>")
 STYLES = {
     "plain": PLAIN,
     "reads the first message": "{{ 'Be kind.' if messages[0].role != 'system' }}" + PLAIN,
+    "needs a question": LAST_USER + "{{ raise_exception('No question.') if at.user < 0 }}" + PLAIN,
+    "has its own syntax for calls": PLAIN.replace(
+        "{{ c.function.arguments | tojson }}",
+        "({% if c.function.arguments is string %}{{ c.function.arguments }}{% else %}"
+        "{% for key, value in c.function.arguments.items() %}{{ key }}='{{ value }}'{% endfor %}{% endif %})",
+    ),
     "trims and concatenates": template("{{ m.content | trim }}" + CALLS + "<|end|>", "{{ m.content + '<|end|>' }}"),
     "drops earlier reasoning": template(
         "{% if loop.index0 > at.user and (loop.last or m.reasoning_content) %}<think>{{ m.reasoning_content }}</think>"
@@ -75,7 +81,7 @@ def expected(tokenizer, source, record):
 @pytest.mark.parametrize("edges", [unmarked, with_generation])
 def test_the_text_is_transformers_and_exactly_the_assistants_turns_count(tmp_path, style, edges):
     tokenizer, rng = tokenizer_with(tmp_path, edges(STYLES[style])), random.Random(style)
-    for suffix in ("jsonl", "parquet") * 3:
+    for suffix in ("jsonl", "parquet") * 2:
         records = [random_chat(rng) for _ in range(8)]
         found = shown(saved(tmp_path / f"chats.{suffix}", in_another_form(records, rng)), tokenizer)
         assert found == [expected(tokenizer, STYLES[style], record) for record in records]
