@@ -27,6 +27,7 @@ from fp8jax_train.export import nvfp4
 from fp8jax_train.inference.decoding import Cached, Sampling, Uncached, continuation
 from fp8jax_train.inference.forward import Forward, logits
 from fp8jax_train.inference.pretrained import STORED, Pretrained, kernel_bytes, opened
+from fp8jax_train.inference.windows import Sample
 from fp8jax_train.models.cache import empty_cache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -45,7 +46,7 @@ def _record(part: str, method: str, text: str, rows: dict[str, Any]) -> None:
     print(json.dumps(rows), flush=True)
 
 
-def _windows(model: Pretrained, text: str, tokens: int) -> np.ndarray:
+def _windows(model: Pretrained, text: str, tokens: int) -> Sample:
     return model.windows([text], SEQ_LEN, tokens, "text")
 
 
@@ -55,7 +56,7 @@ def _write(name: str, text: str, scratch: str) -> str:
         export.export(MODEL, out, name)
         return str(out)
     with opened(MODEL) as model:  # Calibration takes tokens that no part scores.
-        windows = _windows(model, text, TOKENS + CALIBRATION_TOKENS + 2 * SEQ_LEN)[TOKENS // SEQ_LEN + 1 :]
+        windows = _windows(model, text, TOKENS + CALIBRATION_TOKENS + 2 * SEQ_LEN).tokens[TOKENS // SEQ_LEN + 1 :]
     np.save(unseen := Path(scratch, "unseen.npy"), windows[:, 1:].ravel())
     export.quantize(MODEL, out, "rowwise", [str(unseen)], max_tokens=CALIBRATION_TOKENS, **CALIBRATED[name])
     return str(out)
@@ -77,12 +78,12 @@ def cache(text: str) -> None:
     rows: dict[str, Any] = {}
     with opened(MODEL) as model:
         blocks, windows = model.blocks("bf16"), _windows(model, text, 2 * FEW_TOKENS)
-        for name, fp8 in (("wide", False), ("fp8", True)):
+        for name, fp8 in (("bf16", False), ("fp8", True)):
             size = len(blocks) * sum(leaf.nbytes for leaf in jax.tree.leaves(empty_cache(model.config, 1, 1, fp8)))
             loss = Forward(model.config, fp8).loss(model.ends, blocks, windows)
             rows[name] = {"perplexity": math.exp(loss), "bytes_a_token": size}
     with opened(MODEL, "fp32") as model:
-        blocks, prompt = model.blocks("bf16"), windows[0, :16].tolist()
+        blocks, prompt = model.blocks("bf16"), windows.tokens[0, :16].tolist()
         for name, reader in (("tokens_cached", Cached), ("tokens_uncached", Uncached)):
             predict = reader(Forward(model.config), model.ends, blocks, 32)
             rows[name] = model.tokenizer.decode(list(continuation(predict, prompt, 16, Sampling(), 49_152)))
@@ -108,7 +109,8 @@ def loaders(text: str, *names: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = MODEL if name == "logits" else _write(name, text, scratch)
             with opened(MODEL if name == "nvfp4" else folder, "fp32") as model:  # We do not read that layout.
-                windows, forward = _windows(model, text, FEW_TOKENS), Forward(model.config)
+                sample, forward = _windows(model, text, FEW_TOKENS), Forward(model.config)
+                windows = sample.tokens
                 blocks = model.blocks(STORED if model.layout else "bf16")
                 if name == "logits":
                     ours = np.asarray(logits(model.ends, forward.hidden(model.ends, blocks, windows[:1, :-1])))
@@ -117,7 +119,7 @@ def loaders(text: str, *names: str) -> None:
                     continue
                 for block in blocks if name == "nvfp4" else ():
                     fp8jax.nnx.freeze(block, nvfp4.WEIGHTS_ONLY)
-                row = {"our_loss": forward.loss(model.ends, blocks, windows)}
+                row = {"our_loss": forward.loss(model.ends, blocks, sample)}
             theirs, targets = their_logits(folder, windows[:, :-1]), torch.tensor(windows[:, 1:]).long()
             row["their_loss"] = torch.nn.functional.cross_entropy(theirs.flatten(0, 1), targets.flatten()).item()
             files = (safetensors.torch.load_file(path) for path in Path(folder).glob("*.safetensors"))

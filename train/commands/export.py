@@ -2,17 +2,18 @@
 
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..config import choice
 from ..console import say
 from ..errors import UserError
-from ..export.destination import check_destination, exporting
+from ..export.destination import exporting
 from ..files import typed_path
+from ..hf.architecture import check_describable
 from ..hf.layouts import RECIPES, Layout, common_divisor, layout_for, tensor_parallel_sizes
-from .options import Model, SeqLen, TextField, TokenizerName
+from .options import Model, RunTextField, SeqLen, TokenizerName
 
 if TYPE_CHECKING:
     from ..export.calibration import Measured
@@ -22,7 +23,7 @@ _FP8_RECIPES = (
     "current (a scale for each tensor) or rowwise (for each row), both in the compressed-tensors layout; "
     "block, in DeepSeek's fp8 layout; or nvfp4, with packed 4-bit weights and 16-bit activations."
 )
-Out = Annotated[Path, typer.Option(help="The folder to write. It must be new or empty, or hold the same export.")]
+Out = Annotated[Path, typer.Option(help="The folder to write. It must be new or empty, or hold exactly this export.")]
 BlockSize = Annotated[
     int | None,
     typer.Option(min=1, help="For --recipe block. Default: 128, as vLLM needs, or else 64, 32 or 16 if that tiles."),
@@ -30,13 +31,17 @@ BlockSize = Annotated[
 
 
 def _layout(model: "Pretrained", recipe: str, static: bool, block_size: int | None) -> Layout | None:
+    """The layout to write, or None for BF16. Refuses a model that no Hugging Face folder can hold."""
     if block_size is not None and recipe != "block":
         raise UserError(f"--block-size goes with --recipe block, not {recipe}.")
-    model.warn_if_quantized()
-    model.warn_if_adapters_round_away(recipe)
+    check_describable(model.config, model.name)
+    if model.layout is not None:
+        say(f"{model.name} is in FP8 already, so its rounding stays in the result. The 16-bit original is better.")
     if recipe == "bf16":
         return None
     layout = layout_for(recipe, model.config, static, block_size)
+    if model.kept_in_bf16 == model.layers():
+        raise UserError(f"{model.name} keeps every layer in BF16, so none is left for {recipe}. Export it as bf16.")
     if layout.is_blocked and common_divisor(model.config) % layout.block[0]:
         say(f"Warning: {block_size} leaves short blocks. transformers and vLLM refuse or misread those.")
     elif layout.is_blocked and layout.block[0] != 128:
@@ -48,19 +53,22 @@ def _layout(model: "Pretrained", recipe: str, static: bool, block_size: int | No
     return layout
 
 
-def _identity(model: "Pretrained", layout: Layout | None, **options: Any) -> dict[str, Any]:
-    """It is published with the model, so it holds a digest of the source's path, and not the path."""
+def _identity(model: "Pretrained", layout: Layout | None, **options: object) -> dict[str, object]:
+    """What tells exports apart. The manifest is published with the model, so a local path appears only as a digest."""
     path = Path(model.name).expanduser()
     source = sha256(bytes(path.resolve())).hexdigest()[:16] if path.exists() else model.name
-    return {"source": source, "layout": layout and layout.describe([])} | options
+    step = model.restored.step if model.run else None
+    return {"source": source, "step": step, "layout": layout and layout.describe([])} | options
 
 
 def _say_written(model: "Pretrained", out: Path, layout: Layout | None) -> None:
-    size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+    size = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
     kind = f"FP8 ({layout.recipe}, in the {layout.method} layout)" if layout else "BF16"
     if layout and layout.recipe == "nvfp4":
         kind = "NVFP4 (in the compressed-tensors layout)"
     say(f"Wrote {out}: {size / 1e6:,.1f} MB of weights, in {kind}.")
+    if layout and model.kept_in_bf16:
+        say(f"{len(model.kept_in_bf16)} of {len(model.layers())} layers stay in BF16, as {model.name} keeps them.")
     if not model.has_tokenizer:
         say(f"It has no tokenizer, because {model.name} has none. --tokenizer can name one.")
 
@@ -71,18 +79,25 @@ def export(
     recipe: Annotated[str, typer.Option(help=f"bf16; {_FP8_RECIPES}")] = "bf16",
     block_size: BlockSize = None,
     tokenizer: TokenizerName = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run as a PEFT folder, with its frozen weights in base/.")
+    ] = False,
 ) -> None:
     """Write a model as a Hugging Face folder, in BF16 or FP8."""
     recipe, out = choice("--recipe", recipe, ("bf16", *RECIPES)), typed_path(out, "--out")
+    from ..export.adapter import write_adapter
     from ..export.model import write_model
     from ..inference.pretrained import opened
 
-    with opened(model, tokenizer=tokenizer) as source:
-        layout = _layout(source, recipe, False, block_size)
-        identity = _identity(source, layout)
-        check_destination(out, identity)
-        with exporting(out, identity, {}) as folder:
-            write_model(source, folder, layout, {}, ())
+    with opened(model, tokenizer=tokenizer, merge_adapters=not adapter) as source:
+        if adapter and not (source.run and source.run.lora.rank):
+            raise UserError(f"{model} is not a run with lora.rank, so it has no adapter. Leave out --adapter.")
+        layout, kept = _layout(source, recipe, False, block_size), source.kept_in_bf16
+        with exporting(out, _identity(source, layout, adapter=adapter), {"kept_in_bf16": kept}) as folder:
+            if adapter:
+                write_adapter(source, folder, layout, out)
+            else:
+                write_model(source, folder, layout, {}, kept)
         _say_written(source, out, layout)
 
 
@@ -113,7 +128,7 @@ def quantize(
     seq_len: SeqLen = None,
     block_size: BlockSize = None,
     tokenizer: TokenizerName = None,
-    text_field: TextField = "text",
+    text_field: RunTextField = None,
 ) -> None:
     """Quantize a trained model to FP8, report each layer's error, and write a Hugging Face folder."""
     recipe, out = choice("--recipe", recipe, RECIPES), typed_path(out, "--out")
@@ -127,24 +142,25 @@ def quantize(
         raise UserError("--fit does not write the block layout. Use --recipe rowwise or current.")
     if static and recipe == "block":
         raise UserError("The block layout has dynamic activation scales only. Use --recipe rowwise or current.")
-    from ..export.calibration import measure, worst
+    from ..export.calibration import measure, worst_layers
     from ..export.model import write_model
     from ..inference.pretrained import opened
 
     with opened(model, tokenizer=tokenizer) as source:
         if data and source.family.routed:
             raise UserError("Experts are not calibrated. Leave out --data, --static and --fit.")
-        if keep_worst >= (count := source.config.layers * len(source.family.projections)):
-            raise UserError(f"--keep-worst {keep_worst} would leave none of the {count} layers in FP8.")
+        candidates = {source.fused_with(layer)[0] for layer in source.layers() if layer not in source.kept_in_bf16}
+        if keep_worst and keep_worst >= len(candidates):
+            raise UserError(f"--keep-worst {keep_worst} would leave none of the {len(candidates)} layers in FP8.")
         layout = _layout(source, recipe, static, block_size)
         assert layout is not None
-        identity = _identity(source, layout, keep_worst=keep_worst) | ({"fit": True} if fit else {})
-        check_destination(out, identity)
-        windows = source.windows(data, seq_len, max_tokens, text_field) if data else None
-        report: dict[str, Any] = {"calibration_tokens": 0 if windows is None else windows[:, 1:].size}
+        sample = source.windows(data, seq_len, max_tokens, text_field) if data else None
+        calibration = None if sample is None else sha256(sample.tokens.tobytes()).hexdigest()[:16]
+        identity = _identity(source, layout, keep_worst=keep_worst, fit=fit, calibration=calibration)
+        report: dict[str, object] = {"calibration_tokens": 0 if sample is None else sample.counted.size}
         with exporting(out, identity, report) as folder:
-            measured = measure(source, layout, windows, fit)
-            kept = worst(measured, keep_worst)
+            measured = measure(source, layout, sample, fit)
+            kept = source.kept_in_bf16 + worst_layers(source, measured, keep_worst)
             of_what = f"output on {report['calibration_tokens']:,} tokens" if data else "weights"
             _show_errors(source, measured, kept, of_what)
             report |= {"errors": {name: layer.error for name, layer in measured.items()}, "kept_in_bf16": kept}

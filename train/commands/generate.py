@@ -1,3 +1,5 @@
+"""`fp8jax generate`: continuing a prompt, or answering it as a chat."""
+
 import math
 import sys
 from typing import Annotated
@@ -11,7 +13,8 @@ from .options import ALL_RECIPES, Dtype, Model, TokenizerName
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")],
+    prompt: Annotated[str, typer.Option(help="The text to continue, or with --chat the user's message.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the model's chat template, and print the reply.")] = False,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 64,
     temperature: Annotated[float, typer.Option(help="0 is greedy; above that, tokens are sampled.")] = 0.0,
     top_k: Annotated[int, typer.Option(min=0, help="Sample from this many of the likeliest tokens; 0 for all.")] = 0,
@@ -20,13 +23,13 @@ def generate(
     recipe: Annotated[
         str | None, typer.Option(help="How weights are held; bf16 for no FP8. Default: as stored if FP8, else rowwise.")
     ] = None,
-    kv_cache: Annotated[str, typer.Option(help="wide, fp8, or none to read the text anew for each token.")] = "wide",
+    kv_cache: Annotated[str, typer.Option(help="bf16, fp8, or none to read the text anew for each token.")] = "bf16",
     dtype: Dtype = "bf16",
     tokenizer: TokenizerName = None,
 ) -> None:
     """Continue a prompt, with the weights held in FP8."""
     recipe = recipe and choice("--recipe", recipe, ALL_RECIPES)
-    kv_cache = choice("--kv-cache", kv_cache, ("wide", "fp8", "none"))
+    kv_cache = choice("--kv-cache", kv_cache, ("bf16", "fp8", "none"))
     dtype = choice("--dtype", dtype, ("bf16", "fp32"))
     if not 0 <= temperature < math.inf or not 0 < top_p <= 1:
         raise UserError("--temperature must be 0 or more, and --top-p above 0 and at most 1.")
@@ -34,25 +37,28 @@ def generate(
         raise UserError("--top-k and --top-p shape sampling, which is off. Add --temperature, such as 0.8.")
     if prompt != prompt.encode(errors="replace").decode():
         raise UserError("The prompt is not UTF-8 text. Convert it, or set the terminal to UTF-8.")
+    from ..data.chat import prompt_tokens
     from ..inference.decoding import Cached, Sampling, Uncached, continuation, encode_prompt, pieces_of_text
     from ..inference.forward import Forward
     from ..inference.pretrained import STORED, opened
 
     with opened(model, dtype, tokenizer) as source:
-        if not (tokens := encode_prompt(source.tokenizer, prompt)):
+        if chat:
+            tokens = prompt_tokens(source.tokenizer, [{"role": "user", "content": prompt}])
+        else:
+            tokens = encode_prompt(source.tokenizer, prompt)
+        if not tokens:
             raise UserError("The prompt is empty. Give some text to continue.")
         source.check_length(len(tokens), f"The prompt has {len(tokens):,} tokens")
         count = min(max_tokens, source.context + 1 - len(tokens))
         blocks = source.blocks(recipe or (STORED if source.layout else "rowwise"))
         reader = Uncached if kv_cache == "none" else Cached
         predict = reader(Forward(source.config, kv_cache == "fp8"), source.ends, blocks, len(tokens) + count - 1)
-        end = source.special_tokens["eos_token_id"]
-        stops = [*(end if isinstance(end, list) else [end]), source.tokenizer.end_of_text]
         sampling = Sampling(temperature, top_k, top_p, seed)
-        new = continuation(predict, tokens, count, sampling, source.tokenizer.vocab_size, stops)
-        print(prompt, end="", flush=True)
+        new = continuation(predict, tokens, count, sampling, source.tokenizer.vocab_size, source.stop_tokens)
+        print("" if chat else prompt, end="", flush=True)
         try:
-            for text in pieces_of_text(source.tokenizer, tokens, new):
+            for text in pieces_of_text(source.tokenizer, [] if chat else tokens, new):
                 print(text, end="", flush=True)
         except FloatingPointError as error:
             raise UserError(f"{error}. Check the model's weights, or try --dtype fp32.") from error

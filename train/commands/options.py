@@ -15,5 +15,6 @@ TokenizerName = Annotated[
 Dtype = Annotated[str, typer.Option(help="bf16 or fp32, for everything that is not in FP8.")]
 SeqLen = Annotated[int | None, typer.Option(min=1, help="Tokens in a sequence. Default: a run's own, else 512.")]
 TextField = Annotated[str, typer.Option(help="The field that holds the text in JSON Lines.")]
+RunTextField = Annotated[str | None, typer.Option(help="The field with the text or the chat. Default: a run's own.")]
 
 ALL_RECIPES = (*RECIPES, "stored")

@@ -10,8 +10,9 @@ import fp8jax
 
 from ..errors import UserError
 from ..hf.layouts import Layout
-from ..inference.forward import Forward, batches, embed
+from ..inference.forward import Forward, embed
 from ..inference.pretrained import Pretrained, as_served
+from ..inference.windows import Sample
 from ..models.layers.block import Block
 from . import nvfp4
 
@@ -22,15 +23,20 @@ class Measured(NamedTuple):
     fitted: fp8jax.QArray | None  # on the host
 
 
-def measure(model: Pretrained, layout: Layout, windows: np.ndarray | None, fit: bool = False) -> dict[str, Measured]:
+def measure(model: Pretrained, layout: Layout, sample: Sample | None, fit: bool = False) -> dict[str, Measured]:
     """By layer name. Each layer sees the inputs of the unquantized model, so its error is its own."""
-    attend, found = Forward(model.config).attend, {}
+    attend, measured = Forward(model.config).attend, {}
     recipe = nvfp4.WEIGHTS_ONLY if layout.recipe == "nvfp4" else as_served(layout.recipe)
-    inputs = [] if windows is None else [embed(model.ends, batch[:, :-1]) for batch in batches(windows)]
+    batches = [] if sample is None else list(sample.batches())
+    inputs = [embed(model.ends, batch.tokens[:, :-1]) for batch in batches]
     outputs: list[jax.Array] = []
 
     def calibrate(block: Block) -> None:
-        outputs[:] = [block(x, functools.partial(attend, sliding=model.config.slides(index))) for x in inputs]
+        attend_here = functools.partial(attend, sliding=model.config.slides(index))
+        outputs[:] = [
+            block(x, functools.partial(attend_here, documents=batch.documents))
+            for x, batch in zip(inputs, batches, strict=True)
+        ]
 
     for index in range(model.config.layers):
         block = model.float32_block(index)
@@ -46,9 +52,12 @@ def measure(model: Pretrained, layout: Layout, windows: np.ndarray | None, fit: 
             # A layer that saw nothing but zeros gets no scale from `freeze`, and the layout needs one.
             scale = float(getattr(layer, "input_scale", np.ones(()))[...]) if layout.static else None
             fitted = jax.device_get(layer.frozen_kernel) if fit else None
-            found[f"blocks/{index}/{name}"] = Measured(report.errors[name], scale, fitted)
-    return found
+            measured[f"blocks/{index}/{name}"] = Measured(error=report.errors[name], input_scale=scale, fitted=fitted)
+    return measured
 
 
-def worst(measured: dict[str, Measured], count: int) -> list[str]:
-    return sorted(measured, key=lambda name: -measured[name].error)[:count]
+def worst_layers(model: Pretrained, measured: dict[str, Measured], count: int) -> list[str]:
+    """The `count` layers with the largest errors, of those that would be quantized. A block's experts count as one."""
+    by_error = sorted(measured, key=lambda layer: -measured[layer].error)
+    groups = dict.fromkeys(tuple(model.fused_with(layer)) for layer in by_error if layer not in model.kept_in_bf16)
+    return [layer for group in list(groups)[:count] for layer in group]

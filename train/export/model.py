@@ -4,27 +4,28 @@ import itertools
 import json
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
+from jax.typing import ArrayLike
 
 import fp8jax
 
 from ..config import Config, architecture
-from ..console import warn
-from ..data.tokenizer import FILES as TOKENIZER_FILES
-from ..data.tokenizer import Tokenizer
+from ..console import say, warn
+from ..data.tokenizer import DEFINITION, GENERATION, SETTINGS, Tokenizer
 from ..hf.architecture import describe, read_architecture
 from ..hf.layouts import PER_TENSOR, Layout
-from ..hf.location import CONFIG, read_json
+from ..hf.location import CONFIG
 from ..hf.shards import write_shards
+from ..hf.stacked_experts import experts_module
 from ..inference.pretrained import Pretrained
 from . import nvfp4
 from .calibration import Measured
 
 Tensors = Iterator[tuple[str, np.ndarray]]
+Modules = list[tuple[ArrayLike, ArrayLike]]  # the FP8 data and the scales of each module of a projection
 
 _quantize = jax.jit(fp8jax.quantize, static_argnames=("block", "pow2"))
 
@@ -33,15 +34,15 @@ def _bf16(weight: np.ndarray) -> np.ndarray:
     return weight.astype(ml_dtypes.bfloat16)
 
 
-def _by_module(model: Pretrained, projection: str, whole: fp8jax.QArray, layout: Layout) -> list[tuple[Any, Any]]:
-    """Each module's data and scales, out of a kernel that has one scale, or one for each output feature."""
+def _by_module(model: Pretrained, projection: str, whole: fp8jax.QArray, layout: Layout) -> Modules:
+    """Splits a kernel that has one scale, or one for each output feature."""
     parts, scale = model.family.split(projection, np.asarray(whole.data)), np.asarray(whole.scale)
     scales = [scale.reshape(1)] * len(parts) if layout.block == PER_TENSOR else model.family.split(projection, scale)
     return list(zip(parts, scales, strict=True))
 
 
-def _in_fp8(model: Pretrained, projection: str, kernel: np.ndarray, layout: Layout) -> list[tuple[Any, Any]]:
-    """Each module's data and scales, by the rules of `fp8jax.nnx.freeze`, but with blocks that start at the module."""
+def _in_fp8(model: Pretrained, projection: str, kernel: np.ndarray, layout: Layout) -> Modules:
+    """Quantizes as `fp8jax.nnx.freeze` does, except that each module starts a new block."""
     if layout.block == PER_TENSOR:  # vLLM fuses these modules as we do, and needs one scale for them all.
         return _by_module(model, projection, _quantize(kernel), layout)
     parts = (_quantize(part, block=layout.block, pow2=True) for part in model.family.split(projection, kernel))
@@ -52,7 +53,7 @@ def _projection(
     model: Pretrained, index: int, projection: str, layout: Layout | None, measured: Measured | None
 ) -> Tensors:
     names, prefix = model.family.modules(index, projection), f"blocks/{index}/{projection}"
-    kernel = model.weight(f"{prefix}/kernel")
+    kernel = model.weight(f"{prefix}/kernel", to_quantize=layout is not None)
     if layout is None:
         for module, weight in zip(names, model.family.split(projection, _bf16(kernel)), strict=True):
             yield f"{module}.weight", weight
@@ -87,7 +88,7 @@ def _tensors(
             yield from _projection(model, index, projection, None if name in kept else layout, measured.get(name))
 
 
-def _source_config(model: Pretrained) -> dict[str, Any] | None:
+def _source_config(model: Pretrained) -> dict[str, object] | None:
     """The config.json that the model came with, if that still describes it."""
     stated = model.source.stated
     if not stated or (stated["model_type"] == "qwen2" and not model.has_own_tokenizer):
@@ -96,26 +97,60 @@ def _source_config(model: Pretrained) -> dict[str, Any] | None:
     return dict(stated) if before == now else None
 
 
-def _config(model: Pretrained, layout: Layout | None, kept: Collection[str], tokenizer_class: str) -> dict[str, Any]:
-    is_qwen = tokenizer_class.startswith("Qwen2")
+def _window_keys(model: Pretrained, config: Mapping[str, object]) -> dict[str, object]:
+    """The keys that stop vLLM from computing other attention windows than transformers does."""
+    sliding = [index for index in range(model.config.layers) if model.config.slides(index)]
+    is_qwen = config["model_type"] in ("qwen2", "qwen3")
+    if (
+        not sliding
+        and isinstance(window := config.get("sliding_window"), int)
+        and config.get("use_sliding_window", not is_qwen)
+    ):
+        return {"sliding_window": max(window, model.context)}  # vLLM gives an unused window to every layer.
+    if not (is_qwen and sliding):
+        return {}
+    if len(sliding) < model.config.layers:
+        say("vLLM's own Qwen has no layers with different windows. Serve this model with --model-impl transformers.")
+    # With max_window_layers at the number of layers, vLLM's Qwen would load such a model and ignore its window.
+    return {"max_window_layers": sliding[0]}
+
+
+def _unquantized_modules(model: Pretrained, kept: Collection[str]) -> list[str]:
+    """The head, the routers and the layers in `kept`, under every name by which a loader looks for them."""
+    family = model.family
+    modules = [family.ends["head"].removesuffix(".weight")]
+    for index in range(model.config.layers):
+        names = [name for name in family.projections if f"blocks/{index}/{name}" in kept]
+        modules += [module for name in names for module in family.modules(index, name)]
+        modules += [family.in_layer(index, router) for router in family.routers.values()]
+        if set(names) & set(family.routed):
+            # transformers looks for the experts' common module, and vLLM for these three names in any family.
+            experts = experts_module(family, index)
+            modules += [experts, *(f"{experts}.0.{name}_proj" for name in ("gate", "up", "down"))]
+    return list(dict.fromkeys(modules))
+
+
+def _config(model: Pretrained, layout: Layout | None, kept: Collection[str], tokenizer_class: str) -> dict[str, object]:
+    has_qwen_tokenizer = tokenizer_class.startswith("Qwen2")
+    token_ids = {key: model.generation_config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if (config := _source_config(model)) is None:
-        config = describe(model.config, model.context, is_qwen) | model.special_tokens
-        if config["model_type"] == "qwen2" and tokenizer_class and not is_qwen:
-            warn("Only Qwen2 has biases and a window. Its AutoTokenizer is wrong: use PreTrainedTokenizerFast.")
+        config = describe(model.config, model.context, has_qwen_tokenizer) | token_ids
+        if config["model_type"] == "qwen2" and tokenizer_class and not has_qwen_tokenizer:
+            warn(
+                "Only Qwen2 has both biases and a window, and transformers' AutoTokenizer gives every Qwen2 the rules "
+                "of Qwen's tokenizer. Load this export's tokenizer with PreTrainedTokenizerFast."
+            )
+    elif not model.has_own_tokenizer:
+        config |= token_ids
     for key in ("quantization_config", "auto_map", "_name_or_path"):
         config.pop(key, None)
-    config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    config |= _window_keys(model, config) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
     if layout is not None:
-        family = model.family
-        layers = itertools.product(range(model.config.layers), family.projections)
-        skipped = [family.modules(*layer) for layer in layers if "blocks/{}/{}".format(*layer) in kept]
-        skipped += [[family.in_layer(i, name) for name in family.routers.values()] for i in range(model.config.layers)]
-        head = family.ends["head"].removesuffix(".weight")
-        config["quantization_config"] = layout.describe([head, *itertools.chain(*skipped)])
+        config["quantization_config"] = layout.describe(_unquantized_modules(model, kept))
     return config
 
 
-def _byte_tokenizer() -> dict[str, Any]:
+def _byte_tokenizer() -> dict[str, object]:
     """A tokenizer.json in which each byte is its own token, spelled with the characters of ByteLevel."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     stand_ins = iter(range(256, 512))
@@ -125,28 +160,27 @@ def _byte_tokenizer() -> dict[str, Any]:
     return {"version": "1.0", "added_tokens": [], "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
 
 
-def _write_json(path: Path, values: dict[str, Any]) -> None:
+def write_json(path: Path, values: Mapping[str, object]) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n")
 
 
-def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> str:
-    """Gives the class that transformers will load it with."""
-    definition, path = (folder / name for name in TOKENIZER_FILES[:2])
+def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> str:
+    """Returns the class that transformers will load it with."""
     tokenizer.copy_to(folder)
     if tokenizer.path is None:
-        _write_json(definition, _byte_tokenizer())
-    settings = read_json(path) if path.exists() else {}
-    if not settings.get("tokenizer_class"):  # The model's own class would put its rules in place of the file's.
-        _write_json(path, settings := settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    return str(settings["tokenizer_class"])
+        write_json(folder / DEFINITION, _byte_tokenizer())
+        write_json(folder / SETTINGS, {"tokenizer_class": tokenizer.class_name})
+    return tokenizer.class_name
 
 
 def write_model(
     model: Pretrained, folder: Path, layout: Layout | None, measured: Mapping[str, Measured], kept: Collection[str]
 ) -> None:
     """`layout` None means BF16. The layers in `kept` stay in BF16 in any case."""
-    config = _config(model, layout, kept, _write_tokenizer(model.tokenizer, folder) if model.has_tokenizer else "")
-    _write_json(folder / CONFIG, config)
+    config = _config(model, layout, kept, write_tokenizer(model.tokenizer, folder) if model.has_tokenizer else "")
+    write_json(folder / CONFIG, config)
+    if model.stop_tokens:  # transformers' generate stops at these alone, and not at the tokenizer's end token.
+        write_json(folder / GENERATION, model.generation_config)
     has_zeros = config.get("attention_bias") and config["model_type"] != "qwen2"
     zeros = ((name, _bf16(np.zeros(shape))) for name, shape in model.family.zero_biases().items() if has_zeros)
     write_shards(folder, itertools.chain(_tensors(model, layout, measured, kept), zeros))

@@ -10,7 +10,7 @@ import fp8jax
 from fp8jax._quant import microscaling
 from fp8jax._quant.recipes import RHS, quant_spec
 
-# The layout has a scale for each 16 of a row, and leaves activations in 16 bits.
+# The layout has a scale for every 16 weights of a row, and leaves activations in 16 bits.
 WEIGHTS_ONLY = fp8jax.NVFP4(square_weights=False, high_precision=("forward",))
 _SPEC = quant_spec(WEIGHTS_ONLY, RHS)
 
@@ -21,7 +21,7 @@ def _quantize(weight: jax.Array, amax: jax.Array) -> fp8jax.QArray:
 
 
 def packed(names: Sequence[str], weights: Sequence[np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each module's tensors, from its [out, in]. vLLM fuses these modules, and needs one global scale for them all."""
+    """The tensors for each [out, in] weight. vLLM fuses these modules, so they share one global scale."""
     amax = np.float32(max(float(np.abs(weight).max()) for weight in weights))
     for name, weight in zip(names, weights, strict=True):
         cast = jax.device_get(_quantize(weight, amax))

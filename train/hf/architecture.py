@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..config import Config, ModelConfig, check
+from ..config import Config, ModelConfig, architecture, check
 from ..errors import UserError
 from ..models.families import families, family_of
 from ..models.families.hf_config import HfConfig
@@ -28,7 +28,8 @@ _LLAMA3_ROPE = {
 }
 _YARN = {"factor": "factor", "original_context": "original_max_position_embeddings"}
 _YARN |= {name: name for name in ("beta_slow", "beta_fast", "attention_factor")}
-_ONLY: dict[str, Any] = {"rope_interleaved": False, "partial_rotary_factor": 1, "is_causal": True}
+# Keys of which we compute one value only.
+_FIXED: dict[str, Any] = {"rope_interleaved": False, "partial_rotary_factor": 1, "is_causal": True}
 # Keys that are read elsewhere, or change no result.
 _INERT = (
     *("quantization_config", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "use_cache"),
@@ -42,14 +43,14 @@ _MAX_LAYERS = 10_000
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     model: ModelConfig
-    limit: int | None  # The length past which the original stretches RoPE dynamically.
+    dynamic_rope_after: int | None  # The length past which the model rescales RoPE, which we do not compute.
     unused: tuple[str, ...]  # The keys that are set, and that fp8jax neither reads nor knows to change nothing.
 
     def check_length(self, length: int, what: str) -> None:
-        if self.limit is not None and length > self.limit:
+        if self.dynamic_rope_after is not None and length > self.dynamic_rope_after:
             raise UserError(
                 f"{what}, but the model has dynamic RoPE scaling, which fp8jax does not compute.\n"
-                f"Stay within {self.limit} tokens, where it changes nothing."
+                f"Stay within {self.dynamic_rope_after} tokens, where it changes nothing."
             )
 
 
@@ -58,7 +59,7 @@ def text_config(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_rope(rope: HfConfig, stated: HfConfig, model: ModelConfig) -> str:
-    """Gives the kind of scaling."""
+    """Sets the RoPE keys of `model`, and returns the kind of scaling."""
     model.rope_theta = rope.number("rope_theta", float, stated.number("rope_theta", float, 10_000))
     kind, scaling = rope.get("rope_type", rope.get("type", "default")), model.rope_scaling
     if kind not in (kinds := ("default", "llama3", "linear", "yarn", "dynamic")):
@@ -73,6 +74,8 @@ def _read_rope(rope: HfConfig, stated: HfConfig, model: ModelConfig) -> str:
         rope.only("truncate", True)
         scaling.kind = kind
         scaling.factor = rope.number("factor", float, stated.number(_SIZES["context"]) / scaling.original_context)
+        # Qwen's instructions for YaRN add rope_scaling, and leave max_position_embeddings as it was.
+        model.context = max(model.context or 0, int(scaling.factor * scaling.original_context))
         for name in ("beta_slow", "beta_fast"):
             setattr(scaling, name, rope.number(name, float, getattr(scaling, name)))
         scaling.attention_factor = rope.optional("attention_factor", float)
@@ -109,13 +112,13 @@ def _read(values: Mapping[str, Any]) -> Architecture:
     model.tie_embeddings = stated.flag("tie_word_embeddings")
     family.read(name, stated, model)
     rope = family.read_rope(stated, model)
-    for section, (key, value) in itertools.product((stated, rope), _ONLY.items()):
+    for section, (key, value) in itertools.product((stated, rope), _FIXED.items()):
         section.only(key, value)
     is_dynamic = _read_rope(rope, stated, model) == "dynamic"
     trial = Config(model=model)
     trial.data.seq_len = 1
     check(trial)
-    return Architecture(model, model.context if is_dynamic else None, tuple(stated.unused()))
+    return Architecture(model, dynamic_rope_after=model.context if is_dynamic else None, unused=tuple(stated.unused()))
 
 
 def read_architecture(values: Mapping[str, Any], where: str) -> Architecture:
@@ -148,3 +151,24 @@ def describe(model: ModelConfig, context: int, qwen_tokenizer: bool = True) -> d
         "tie_word_embeddings": model.tie_embeddings,
         **own,
     }
+
+
+def _structure(model: ModelConfig) -> dict[str, object]:
+    """The keys of `model` that a family may lack, spelled so that equal models compare equal."""
+    in_every_config = ("model.head_dim", "model.context", "model.query_scalar", "model.rope_scaling")
+    keys = {
+        key: value for key, value in architecture(Config(model=model)).items() if not key.startswith(in_every_config)
+    }
+    full_layers = [index for index in range(model.layers) if not model.slides(index)]
+    window = model.window if len(full_layers) < model.layers else None
+    return keys | {"model.window": window, "model.full_layers": full_layers if window else None}
+
+
+def check_describable(model: ModelConfig, name: str) -> None:
+    """Refuses a model whose config.json would read back as another model."""
+    ours, theirs = _structure(model), _structure(read_architecture(describe(model, 1), name).model)
+    if lost := [f"{key}={ours[key]}" for key in ours if ours[key] != theirs[key]]:
+        raise UserError(
+            f"{name} cannot be exported: {describe(model, 1)['model_type']}, the nearest architecture in transformers, "
+            f"cannot have {', '.join(lost)}.\nfp8jax eval, generate and init_from still read it."
+        )

@@ -16,7 +16,8 @@ from .shards import Shards
 
 # Tensors that change no result here: RoPE's table, and the scales of an engine's own cache or of dynamic inputs.
 _UNUSED = re.compile(r".*\.(rotary_emb\.inv_freq|[kv]_scale|kv_scale|(in|out)put_scale)")
-_MAX_SCALE = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max) / 448
+# No trained model comes near these bounds. A scale past them is damage, and would overflow some layer later on.
+_MIN_INPUT_SCALE, _MAX_SCALE = 2.0**-64, 2.0**32
 
 
 class Fp8Kernel(NamedTuple):
@@ -29,6 +30,7 @@ class Fp8Kernel(NamedTuple):
 
 
 def _spread(grid: np.ndarray, axis: int, size: int, length: int) -> np.ndarray:
+    """Repeats the scale of each block of `size` elements, until `axis` has `length` scales."""
     return np.take(grid, np.arange(length) // (length if size == WHOLE else size), axis)
 
 
@@ -38,7 +40,7 @@ def fuse_fp8(
     """The modules' (data, scales) as one kernel with the same values, in the coarsest blocks that can hold them."""
     family = family_of(model)
     data = family.fuse(projection, [data for data, _ in parts])
-    experts = (1,) * (projection in family.routed)  # No two share a scale.
+    experts = (1,) * (projection in family.routed)  # Each expert has its own scales.
     if block == PER_TENSOR and not experts and len({grid.item() for _, grid in parts}) == 1:
         return data, parts[0][1].reshape((1,) * data.ndim), (WHOLE,) * data.ndim
     scale = family.fuse(projection, [_spread(grid, 0, block[0], len(data)) for data, grid in parts])
@@ -51,14 +53,15 @@ class Checkpoint:
         self.shards, self.model, self.layout, self.where = shards, model, layout, where
         self.family = family = family_of(model)
         self._ends, self._embedding, self._head = dict(family.ends), family.ends["embedding"], family.ends["head"]
-        if model.tie_embeddings and self._embedding not in shards.shapes and self._head in shards.shapes:
+        if model.tie_embeddings and self._embedding not in shards.tensors and self._head in shards.tensors:
             self._ends["embedding"] = self._head
         layers = itertools.product(range(model.layers), family.routed)
-        self._of_experts = {module for layer in layers for module in family.modules(*layer)}
+        self._expert_modules = {module for layer in layers for module in family.modules(*layer)}
         self._check()
 
     def _check(self) -> None:
-        found, expected = self.shards.shapes, self.family.tensor_shapes()
+        found = {name: tensor.shape for name, tensor in self.shards.tensors.items()}
+        expected = self.family.tensor_shapes()
         expected[self._ends["embedding"]] = expected.pop(self._embedding)
         scales: set[str] = set()
         for name, shape in expected.items():
@@ -74,9 +77,11 @@ class Checkpoint:
         for name in sorted(found.keys() - expected.keys() - scales):
             module, _, last = name.rpartition(".")
             if name == self._head:
-                self._check_tied()
+                self._check_tied_head()
             elif last.startswith("weight_scale") and (weight := f"{module}.weight") in expected:
-                problem = "has another scale" if self._is_fp8(weight) else f"is {self.shards.dtypes[weight]}, not FP8"
+                problem = (
+                    "has another scale" if self._is_fp8(weight) else f"is {self.shards.tensors[weight].dtype}, not FP8"
+                )
                 raise UserError(
                     f"{self.where} has the scale {name}, but its weight {problem}.\n"
                     "Nothing says whether it still applies. Use the model as it was quantized, or its 16-bit original."
@@ -93,18 +98,19 @@ class Checkpoint:
             warn(f"{self.where}: {len(unused)} tensors are not used, and not exported: {', '.join(kinds):.400}.")
 
     def _is_static(self, module: str) -> bool:
-        """Experts scale their inputs dynamically in any case."""
-        return self.layout is not None and self.layout.static and module not in self._of_experts
+        """Whether the module uses a stored input scale. Our experts always scale their inputs dynamically."""
+        return self.layout is not None and self.layout.static and module not in self._expert_modules
 
     def _check_scales(self, module: str) -> set[str]:
-        """Gives the names of the scales that an FP8 module uses."""
+        """Returns the names of the scales that an FP8 module uses."""
         self._scales(module)
         assert self.layout is not None
-        if (static := self._is_static(module)) and not self._scale(f"{module}.input_scale", ()):
-            raise UserError(f"{self.where}: {module}.input_scale is zero. Calibrate the model again.")
+        static = self._is_static(module)
+        if static and self._scale(f"{module}.input_scale", ()) < _MIN_INPUT_SCALE:
+            raise UserError(f"{self.where}: {module}.input_scale is zero or nearly so. Calibrate the model again.")
         return {f"{module}.{name}" for name in (self.layout.scale_name, *["input_scale"] * static)}
 
-    def _check_tied(self) -> None:
+    def _check_tied_head(self) -> None:
         embedding = self._dequantized(self._embedding)
         if not np.array_equal(self._dequantized(self._head), self._finite(embedding, "embedding", self._embedding)):
             raise UserError(
@@ -113,12 +119,12 @@ class Checkpoint:
             )
 
     def _is_fp8(self, name: str) -> bool:
-        return self.shards.dtypes[name] == "F8_E4M3"
+        return self.shards.tensors[name].dtype == "F8_E4M3"
 
     def _scale(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in self.shards.shapes:
+        if name not in self.shards.tensors:
             raise UserError(f"{self.where} lacks the tensor {name}, which its quantization_config calls for.")
-        found = self.shards.shapes[name]
+        found = self.shards.tensors[name].shape
         if [size for size in found if size != 1] != [size for size in shape if size != 1]:
             raise UserError(
                 f"{self.where}: {name} has the shape {list(found)}, but quantization_config makes it {list(shape)}."
@@ -129,9 +135,10 @@ class Checkpoint:
         return scale
 
     def _scales(self, module: str) -> np.ndarray:
-        if self.layout is None or len(shape := self.shards.shapes.get(f"{module}.weight", ())) != 2:
+        weight = self.shards.tensors.get(f"{module}.weight")
+        if self.layout is None or weight is None or len(weight.shape) != 2:
             raise UserError(f"{self.where}: {module} is in FP8, but config.json has no quantization_config for it.")
-        return self._scale(f"{module}.{self.layout.scale_name}", self.layout.grid(shape))
+        return self._scale(f"{module}.{self.layout.scale_name}", self.layout.grid(weight.shape))
 
     def _spread_scales(self, scale: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         assert self.layout is not None
@@ -152,7 +159,7 @@ class Checkpoint:
         return data.astype(np.float32) * self._spread_scales(scale, data.shape)
 
     def _finite(self, tensor: np.ndarray, ours: str, theirs: str) -> np.ndarray:
-        """In BF16 too, which it may be cast to."""
+        """Refuses a tensor that is not finite, or would not be once it is cast to BF16."""
         with np.errstate(over="ignore", invalid="ignore"):
             if not np.isfinite(tensor.astype(ml_dtypes.bfloat16) if tensor.itemsize > 2 else tensor).all():
                 raise UserError(f"{self.where}: the weight {ours} holds a NaN or inf, in {theirs}. Use another copy.")
@@ -172,22 +179,25 @@ class Checkpoint:
         else:
             suffix = "weight" if layer[4] == "kernel" else "bias"
             tensors = [f"{module}.{suffix}" for module in family.modules(int(layer[1]), layer[3])]
-        if not all(tensor in self.shards.shapes for tensor in tensors):
+        if not all(tensor in self.shards.tensors for tensor in tensors):
             return None
         parts = [self._finite(self._dequantized(tensor), name, tensor) for tensor in tensors]
         if len({part.dtype for part in parts}) > 1:
             parts = [part.astype(np.float32) for part in parts]
         return family.fuse(layer[3], parts) if layer and layer[4] != "scale" else parts[0]
 
-    def read_fp8(self, index: int, projection: str) -> Fp8Kernel | None:
-        """A projection as it is stored, or None unless all of its modules are in FP8."""
+    def is_fp8(self, index: int, projection: str) -> bool:
+        return all(self._is_fp8(f"{module}.weight") for module in self.family.modules(index, projection))
+
+    def read_fp8(self, index: int, projection: str) -> Fp8Kernel:
+        """A projection that `is_fp8`, with the bytes and scales of its files."""
+        assert self.layout is not None
         names = self.family.modules(index, projection)
-        if self.layout is None or not all(self._is_fp8(f"{module}.weight") for module in names):
-            return None
         parts = [self._stored(module) for module in names]
         for module, (data, _) in zip(names, parts, strict=True):
             self._finite(data, f"blocks/{index}/{projection}/kernel", f"{module}.weight")
         # Fused modules read one input, so they take the largest of their scales, as in vLLM.
         static = self._is_static(names[0])
         inputs = [self._scale(f"{module}.input_scale", ()).item() for module in names if static]
-        return Fp8Kernel(*fuse_fp8(projection, parts, self.layout.block, self.model), max(inputs, default=None))
+        data, scale, block = fuse_fp8(projection, parts, self.layout.block, self.model)
+        return Fp8Kernel(data=data, scale=scale, block=block, input_scale=max(inputs, default=None))

@@ -25,7 +25,7 @@ _RECIPE_OF_INPUTS = {"tensor": "current", "token": "rowwise", "group": "block"}
 class Layout:
     method: str  # "fp8" or "compressed-tensors"
     block: tuple[int, int]  # the [out, in] elements of a weight that share a scale
-    recipe: str  # how activations are scaled; "bf16" if they stay wide
+    recipe: str  # how activations are scaled; "bf16" if they are not quantized
     static: bool = False
 
     @property
@@ -50,7 +50,7 @@ class Layout:
                 "ignored_layers": list(skipped),  # vLLM's name
                 "modules_to_not_convert": list(skipped),  # transformers' name
             }
-        # vLLM scales dynamic activations for each token whatever the file says, so the file says so too.
+        # vLLM gives each token its own dynamic scale, whatever the file says. With "token", other loaders do the same.
         by_row = self.block == PER_ROW
         group = {
             "targets": ["Linear"],
@@ -70,12 +70,13 @@ class Layout:
 
 
 def common_divisor(model: ModelConfig) -> int:
+    """The largest size that divides both dimensions of every weight."""
     modules = family_of(model).module_shapes().values()
     return math.gcd(*(size for shapes in modules for shape in shapes for size in shape))
 
 
 def tensor_parallel_sizes(model: ModelConfig, block: int) -> list[int]:
-    """Over how many GPUs vLLM can split blocked weights: each one's share of every module must be whole blocks."""
+    """The numbers of GPUs over which vLLM can split blocked weights. Each GPU's share must be whole blocks."""
 
     def fits(size: int) -> bool:
         if model.heads % size or (model.kv_heads % size and size % model.kv_heads) or model.mlp_width % size:
@@ -87,7 +88,7 @@ def tensor_parallel_sizes(model: ModelConfig, block: int) -> list[int]:
 
 
 def layout_for(recipe: str, model: ModelConfig, static: bool = False, block_size: int | None = None) -> Layout:
-    """Blocks are the largest that tile every weight, because transformers and vLLM cannot read a short block."""
+    """Takes the largest block that tiles every weight, because transformers and vLLM cannot read a partial block."""
     if recipe == "current" and model.experts:
         raise UserError("vLLM does not serve experts as current would store them. Use --recipe rowwise or block.")
     if recipe == "nvfp4" and model.experts:

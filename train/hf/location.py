@@ -10,7 +10,8 @@ from typing import Any
 from ..data.tokenizer import FILES as TOKENIZER_FILES
 from ..errors import UserError
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+MANIFEST = "fp8jax.json"  # What an export says about itself.
 _MAX_JSON_BYTES = 50_000_000
 _WHAT_IS_A_MODEL = "Give the out_dir of a run, a Hugging Face folder, or a hub name such as HuggingFaceTB/SmolLM2-135M."
 
@@ -28,7 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Location:
-    """`folder` has the config and the tokenizer at once. Weights come with `fetch`, after the config has passed."""
+    """`folder` holds the config and the tokenizer. `fetch` downloads weights later, once the config is accepted."""
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
@@ -37,7 +38,14 @@ class Location:
             raise UserError(f"There is no folder {name}. {_WHAT_IS_A_MODEL}")
         if path.is_file():
             raise UserError(f"{name} is a file. Give the folder that holds it and its {CONFIG}.")
-        self.folder = self._download([CONFIG, *TOKENIZER_FILES], None) if self.on_hub else path
+        self.folder = (
+            self._download([CONFIG, ADAPTER_CONFIG, MANIFEST, *TOKENIZER_FILES], None) if self.on_hub else path
+        )
+        if (self.folder / ADAPTER_CONFIG).is_file():
+            raise UserError(
+                f"{name} holds a PEFT adapter, which fp8jax does not read.\n"
+                "Give the run that trained it, or a model that peft's merge_and_unload has merged it into."
+            )
         if not (self.folder / CONFIG).is_file():
             raise UserError(f"{name} has no run.json and no {CONFIG}. {_WHAT_IS_A_MODEL}")
 

@@ -1,17 +1,20 @@
 """A Hugging Face folder or hub name as a source of weights."""
 
 import functools
+import itertools
 from typing import TYPE_CHECKING, Any
 
 from ..config import Config, architecture
 from ..console import say, warn
 from ..data.tokenizer import FILES as TOKENIZER_FILES
+from ..errors import UserError
 from ..models.families import family_of
 from .architecture import read_architecture, text_config
 from .checkpoint import Checkpoint
 from .layouts import read_layout
-from .location import CONFIG, Location, read_json
+from .location import CONFIG, MANIFEST, Location, read_json
 from .shards import Shards
+from .stacked_experts import unstack_experts
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -29,7 +32,7 @@ class HuggingFaceSource:
     @property
     def settings(self) -> dict[str, Any]:
         keys, folder = architecture(Config(model=self.architecture.model)), self.location.folder
-        # A tokenizer in another format is named too: that fails with its cause, where bytes would train on nonsense.
+        # A tokenizer that we cannot load counts too. Loading it then names the cause; bytes would be wrong silently.
         has_tokenizer = any((folder / file).exists() for file in (*TOKENIZER_FILES[:2], "tokenizer.model"))
         return keys | {"data.tokenizer": str(folder)} if has_tokenizer else keys
 
@@ -42,11 +45,31 @@ class HuggingFaceSource:
     def checkpoint(self) -> Checkpoint:
         if unused := self.architecture.unused:
             warn(f"{self.location.name}: these keys of {CONFIG} have no effect here: {', '.join(unused):.400}.")
-        shards = Shards(self.location, family_of(self.architecture.model).text_tensor)
-        if shards.left_out:
-            count, first = len(shards.left_out), shards.left_out[0]
-            warn(f"{self.location.name}: only the text model is used. {count} other tensors are not, such as {first}.")
+        shards, family = Shards(self.location), family_of(self.architecture.model)
+        others = [name for name in shards.tensors if family.text_tensor(name) is None]
+        if others:
+            warn(
+                f"{self.location.name}: only the text model is used. "
+                f"{len(others)} other tensors are not, such as {others[0]}."
+            )
+        for name in list(shards.tensors):
+            if (text_name := family.text_tensor(name)) is None:
+                del shards.tensors[name]
+            else:
+                shards.rename(name, text_name)
+        unstack_experts(shards, family)
         return Checkpoint(shards, self.architecture.model, self.layout, self.location.name)
+
+    def kept_in_bf16(self) -> set[str]:
+        """The projections that an FP8 folder has in BF16, or that the run behind a BF16 export kept so."""
+        if self.layout is not None:
+            layers = itertools.product(range(self.architecture.model.layers), self.checkpoint.family.projections)
+            return {f"blocks/{index}/{name}" for index, name in layers if not self.checkpoint.is_fp8(index, name)}
+        manifest = self.location.folder / MANIFEST
+        kept = read_json(manifest).get("kept_in_bf16", []) if manifest.exists() else []
+        if not isinstance(kept, list):
+            raise UserError(f"{manifest}: kept_in_bf16 must be a list of layers. Mend it, or delete the file.")
+        return set(map(str, kept))
 
     def reader(self, mesh: "Mesh") -> "Reader":
         return self.checkpoint.read

@@ -1,5 +1,6 @@
 """Choosing tokens one by one, with or without a key-value cache. Every shape is fixed before the first token."""
 
+import codecs
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -38,7 +39,7 @@ def _logits_at(ends: Decoder, x: jax.Array, position: jax.Array) -> jax.Array:
 
 
 class Uncached:
-    """Reads the whole text again for each token. It is the reference for `Cached`."""
+    """Computes the whole text again for each token. It is the reference for `Cached`."""
 
     def __init__(self, forward: Forward, ends: Decoder, blocks: Sequence[Block], length: int) -> None:
         self.forward, self.ends, self.blocks, self.length = forward, ends, blocks, length
@@ -49,7 +50,7 @@ class Uncached:
 
 
 class Cached:
-    """Reads only the tokens that it has not seen."""
+    """Keeps keys and values, so that each call computes only the tokens that are new."""
 
     def __init__(self, forward: Forward, ends: Decoder, blocks: Sequence[Block], length: int) -> None:
         self.forward, self.ends, self.blocks, self.seen = forward, ends, blocks, 0
@@ -72,7 +73,7 @@ def continuation(
     count: int,
     sampling: Sampling,
     vocab_size: int,
-    stops: Collection[int | None] = (),
+    stops: Collection[int] = (),
 ) -> Iterator[int]:
     """Up to `count` tokens below `vocab_size`: an embedding may have more rows than its tokenizer has tokens."""
     tokens, rng = list(prompt), np.random.default_rng(sampling.seed)
@@ -87,19 +88,23 @@ def continuation(
 
 
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    """With the tokens that the tokenizer puts first, such as Llama's beginning of text."""
-    if tokenizer.backend is None:
-        return tokenizer.encode([text])[0].tolist()
-    return list(tokenizer.backend.encode(text, add_special_tokens=True).ids)
+    """The text's tokens, after those that begin a document in training. No end token follows them."""
+    return [*tokenizer.begin, *tokenizer.encode([text])[0].tolist()]
 
 
 def pieces_of_text(tokenizer: Tokenizer, prompt: Sequence[int], new: Iterator[int]) -> Iterator[str]:
     """The text that `new` adds to the prompt. A character that takes several tokens waits for its last one."""
-    tokens = list(prompt)
-    shown = len(text := tokenizer.decode(tokens))
+    if tokenizer.backend is None:
+        yield from codecs.iterdecode((bytes([token]) for token in new), "utf-8", errors="replace")
+        return
+    from tokenizers.decoders import DecodeStream
+
+    stream = DecodeStream(list(prompt), skip_special_tokens=True)
     for token in new:
-        tokens.append(token)
-        if not (text := tokenizer.decode(tokens)).endswith("\N{REPLACEMENT CHARACTER}"):
-            yield text[shown:]
-            shown = len(text)
-    yield text[shown:]
+        try:
+            text = stream.step(tokenizer.backend, token)
+        except Exception:  # The library has no narrower class.
+            # With byte fallback, a byte that is not UTF-8 changes text that has been shown, and the stream gives up.
+            stream = DecodeStream([token], skip_special_tokens=True)  # Any earlier token keeps a word's leading space.
+            text = "\N{REPLACEMENT CHARACTER}" + (stream.step(tokenizer.backend, token) or "")
+        yield text or ""

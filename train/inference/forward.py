@@ -1,7 +1,7 @@
 """Forward passes, a block at a time. Blocks that are alike share one compiled function, however deep the model is."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -13,25 +13,23 @@ from ..models.layers.attention import causal_attention
 from ..models.layers.basics import Gains
 from ..models.layers.block import Block
 from ..models.layers.vocabulary import cross_entropy
-
-_BATCH_TOKENS = 2048
-
-
-def batches(windows: np.ndarray) -> Iterator[np.ndarray]:
-    size = max(1, _BATCH_TOKENS // (windows.shape[1] - 1))
-    return (windows[start : start + size] for start in range(0, len(windows), size))
+from ..parallel.mesh import TOKENS
+from .windows import Sample
 
 
 class Forward:
-    def __init__(self, config: ModelConfig, fp8_cache: bool = False) -> None:
-        def attend(qkv: jax.Array, gains: Gains, sliding: bool) -> jax.Array:
-            if not fp8_cache:
-                return causal_attention(qkv, config, gains=gains, sliding=sliding)
-            cache = empty_cache(config, qkv.shape[0], qkv.shape[1], fp8=True)
-            return cached_attention(qkv, cache, 0, config, gains, sliding)[0]
+    """The compiled functions of one model. With `fp8_cache`, keys and values are rounded as that cache holds them."""
 
-        def through(block: Block, x: jax.Array, sliding: bool) -> jax.Array:
-            return block(x, functools.partial(attend, sliding=sliding))
+    def __init__(self, config: ModelConfig, fp8_cache: bool = False) -> None:
+        def attend(qkv: jax.Array, gains: Gains, sliding: bool, documents: jax.Array | None) -> jax.Array:
+            if not fp8_cache:
+                documents = None if documents is None else jax.reshard(documents, TOKENS)
+                return causal_attention(qkv, config, documents, gains=gains, sliding=sliding)
+            cache = empty_cache(config, qkv.shape[0], qkv.shape[1], fp8=True)
+            return cached_attention(qkv, cache, 0, config, gains, sliding, documents)[0]
+
+        def through(block: Block, x: jax.Array, sliding: bool, documents: jax.Array | None) -> jax.Array:
+            return block(x, functools.partial(attend, sliding=sliding, documents=documents))
 
         def through_cached(
             block: Block, x: jax.Array, cache: Cache, start: jax.Array, sliding: bool
@@ -47,19 +45,22 @@ class Forward:
         self.attend, self.through = (jax.jit(function, static_argnames="sliding") for function in (attend, through))
         self.through_cached = jax.jit(through_cached, static_argnames="sliding", donate_argnames="cache")
 
-    def hidden(self, ends: Decoder, blocks: Sequence[Block], tokens: np.ndarray) -> jax.Array:
+    def hidden(
+        self, ends: Decoder, blocks: Sequence[Block], tokens: np.ndarray, documents: np.ndarray | None = None
+    ) -> jax.Array:
         """The last block's output, before the norm."""
         x = embed(ends, tokens)
         for index, block in enumerate(blocks):
-            x = self.through(block, x, self.config.slides(index))
+            x = self.through(block, x, self.config.slides(index), documents)
         return x
 
-    def loss(self, ends: Decoder, blocks: Sequence[Block], windows: np.ndarray) -> float:
-        """The mean next-token loss, in nats, over `windows` [count, seq + 1]."""
+    def loss(self, ends: Decoder, blocks: Sequence[Block], sample: Sample) -> float:
+        """The mean next-token loss, in nats, over the targets that count."""
         total = 0.0
-        for batch in batches(windows):
-            total += len(batch) * float(_loss(ends, self.hidden(ends, blocks, batch[:, :-1]), batch[:, 1:]))
-        return total / len(windows)
+        for batch in sample.batches():
+            x = self.hidden(ends, blocks, batch.tokens[:, :-1], batch.documents)
+            total += float(_summed_loss(ends, x, batch.tokens[:, 1:], batch.counted.astype(np.float32)))
+        return total / int(sample.counted.sum())
 
 
 embed = jax.jit(Decoder.embed)
@@ -71,5 +72,5 @@ def logits(ends: Decoder, x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _loss(ends: Decoder, x: jax.Array, targets: jax.Array) -> jax.Array:
-    return cross_entropy(ends.normalize(x), ends.output_table, targets, ends.config.loss_chunk)
+def _summed_loss(ends: Decoder, x: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+    return cross_entropy(ends.normalize(x), ends.output_table, targets, ends.config.loss_chunk, weights)

@@ -2,36 +2,44 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 import fp8jax
+from fp8jax.checkpoint import Restored
 
-from ..config import Config, PrecisionConfig
+from ..config import Config, DataConfig, PrecisionConfig
 from ..config.parse import config_from_dict
-from ..console import say, warn
+from ..console import warn
+from ..data.chat import end_of_turn
 from ..data.corpus import TOKEN_SUFFIXES
-from ..data.tokenizer import Tokenizer, load_tokenizer
+from ..data.tokenizer import GENERATION, Tokenizer, load_tokenizer
 from ..errors import UserError
 from ..hf.location import read_json
 from ..hf.source import HuggingFaceSource
-from ..models.decoder import Decoder
+from ..models.decoder import Decoder, kept_in_bf16
 from ..models.families import family_of
 from ..models.layers.basics import DTYPES
 from ..models.layers.block import Block
-from ..models.weights import Reader, weight_name
+from ..models.layers.projections import MLP_PROJECTIONS, PROJECTIONS
+from ..models.lora import base_kernel, merged_for_quantizing, merged_kernel, merged_reader
+from ..models.weights import Reader, weight_name, weight_reader
 from ..parallel.mesh import one_device_mesh
 from ..run.sources import RunSource, open_source
-from .windows import first_windows
+from .windows import Sample, first_windows
 
 STORED = "stored"  # In place of a recipe: an FP8 model as its files have it.
+
+Module = TypeVar("Module")
 
 
 def as_served(recipe: str) -> fp8jax.Recipe:
@@ -40,19 +48,22 @@ def as_served(recipe: str) -> fp8jax.Recipe:
 
 
 class Pretrained:
-    """Call its methods under `jax.set_mesh(self.mesh)`, as `opened` does."""
+    """Call its methods under `jax.set_mesh(self.mesh)`, as `opened` does.
 
-    def __init__(self, name: str, dtype: str = "bf16", tokenizer: str | None = None) -> None:
+    A LoRA run's kernels include their adapters' updates, unless `merge_adapters` is false.
+    """
+
+    def __init__(self, name: str, dtype: str, tokenizer: str | None, merge_adapters: bool) -> None:
         source = open_source(name)
         self.name, self.source, self.mesh = name, source, one_device_mesh()
         self.hub = source if isinstance(source, HuggingFaceSource) else None
         self.run = source.config if isinstance(source, RunSource) else None
         self.layout = self.hub.layout if self.hub else None
         settings = source.settings
-        self.has_own_tokenizer = tokenizer is None
+        self.has_own_tokenizer, self._merge_adapters = tokenizer is None, merge_adapters
         self.tokenizer_name: str | None = tokenizer or settings.get("data.tokenizer")
         self.config = config_from_dict(settings | {"model.dtype": dtype, "data.seq_len": 1}).model
-        self.family = family_of(self.config)
+        self.family, self._reader = family_of(self.config), functools.cache(self._make_reader)
         self.context: int = self.config.context or (self.run or Config()).data.seq_len
 
     @property
@@ -75,14 +86,27 @@ class Pretrained:
         return tokenizer
 
     @functools.cached_property
-    def special_tokens(self) -> dict[str, Any]:
-        """The `bos_token_id`, `eos_token_id` and `pad_token_id` that the model's files state."""
-        stated = dict(self.source.stated)
-        path = self.tokenizer.path if self.has_tokenizer else None
-        if path is not None and (generation := path.with_name("generation_config.json")).exists():
-            stated |= read_json(generation)
-        ids = {key: stated.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        return ids | {"eos_token_id": self.tokenizer.end_of_text} if path and ids["eos_token_id"] is None else ids
+    def generation_config(self) -> dict[str, object]:
+        """The model's generation_config.json, with every token that ends a text or an assistant's turn as a stop."""
+        config: dict[str, object] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+        if self.has_own_tokenizer:  # With another tokenizer, the model's ids would stand for other tokens.
+            config = {key: self.source.stated.get(key) for key in config}
+        tokenizer = self.tokenizer if self.has_tokenizer else Tokenizer()
+        own_folder = self.hub.location.folder if self.hub and self.has_own_tokenizer else None
+        folder = tokenizer.path.parent if tokenizer.path else own_folder
+        stops = _listed(config["eos_token_id"])
+        if folder and (folder / GENERATION).exists():
+            config |= read_json(folder / GENERATION)
+        stops = [*_listed(config["eos_token_id"]), *stops, *_listed(tokenizer.end_of_text)]
+        try:
+            stops += _listed(end_of_turn(tokenizer))
+        except UserError as error:  # Only chats need the template, and they are refused where it is applied.
+            warn(f"The end of a turn is not among the stop tokens. {error}")
+        return config | {"eos_token_id": list(dict.fromkeys(stops)) or None}
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return _listed(self.generation_config["eos_token_id"])
 
     def check_length(self, length: int, what: str) -> None:
         if self.hub is not None:
@@ -90,23 +114,58 @@ class Pretrained:
         if length > self.context:
             raise UserError(f"{what}, longer than the model's context of {self.context} tokens. Shorten it.")
 
-    def windows(self, paths: Sequence[str], seq_len: int | None, max_tokens: int, text_field: str) -> np.ndarray:
-        length = seq_len or min(self.context, self.run.data.seq_len if self.run else 512)
+    def windows(self, paths: Sequence[str], seq_len: int | None, max_tokens: int, text_field: str | None) -> Sample:
+        """The start of the data, read with a run's own `data.*` keys except where the arguments replace them."""
+        data = self.run.data if self.run else DataConfig(seq_len=512)
+        length = seq_len or min(self.context, data.seq_len)
         self.check_length(length, f"--seq-len is {length}")
-        return first_windows(paths, self.tokenizer, self.config.vocab_size, length, max_tokens, text_field)
+        data = dataclasses.replace(data, path=list(paths), seq_len=length, text_field=text_field or data.text_field)
+        tokenizer = self.tokenizer
+        if isinstance(self.source, RunSource) and self.source.date:
+            tokenizer = dataclasses.replace(tokenizer, date=datetime.date.fromisoformat(self.source.date))
+        return first_windows(data, tokenizer, self.config.vocab_size, max_tokens)
 
     @functools.cached_property
-    def read(self) -> Reader:
-        return self.source.reader(self.mesh)
+    def restored(self) -> Restored:
+        """A run's newest checkpoint."""
+        assert isinstance(self.source, RunSource)
+        return self.source.restore(self.mesh)
 
-    def weight(self, name: str) -> np.ndarray:
-        weight = np.asarray(self.read(name))
+    def layers(self) -> list[str]:
+        return [f"blocks/{index}/{name}" for index in range(self.config.layers) for name in PROJECTIONS]
+
+    def fused_with(self, layer: str) -> list[str]:
+        """The layers that must have the precision of `layer`: vLLM runs all experts of a block as one module."""
+        _, index, name = layer.split("/", 2)
+        is_routed = self.config.layer_configs[int(index)].experts is not None and name in MLP_PROJECTIONS
+        return [f"blocks/{index}/{name}" for name in MLP_PROJECTIONS] if is_routed else [layer]
+
+    @functools.cached_property
+    def kept_in_bf16(self) -> list[str]:
+        """The layers that stay in BF16 under any recipe: by a run's config, by its guard, or by a folder's files."""
+        if isinstance(self.source, RunSource):
+            kept = {*kept_in_bf16(self.source.config), *self.restored.extra["guard"]["bf16_layers"]}
+        else:
+            kept = self.source.kept_in_bf16()
+        return [layer for layer in self.layers() if kept.intersection(self.fused_with(layer))]
+
+    def _make_reader(self, to_quantize: bool) -> Reader:
+        if self.run is None:
+            return self.source.reader(self.mesh)
+        if not self.run.lora.rank:
+            return weight_reader(self.restored.model)
+        merged = merged_for_quantizing if to_quantize else merged_kernel
+        return merged_reader(self.restored.model, merged if self._merge_adapters else base_kernel)
+
+    def weight(self, name: str, to_quantize: bool = False) -> np.ndarray:
+        """`to_quantize` says that the caller will round the weight, which must not undo a LoRA update."""
+        weight = np.asarray(self._reader(to_quantize)(name))
         if not np.isfinite(weight.astype(np.float32, copy=False)).all():
             raise UserError(f"{self.name}: the weight {name} holds a NaN or inf. Use an earlier checkpoint.")
         return weight
 
-    def _template(self, build: Any) -> Any:
-        config = Config(model=dataclasses.replace(self.config, layers=1), precision=PrecisionConfig("bf16"))
+    def _template(self, build: Callable[[Config], Module]) -> Module:
+        config = Config(model=dataclasses.replace(self.config, layers=1), precision=PrecisionConfig(recipe="bf16"))
         return jax.eval_shape(lambda: build(config))
 
     @functools.cached_property
@@ -116,13 +175,16 @@ class Pretrained:
     def _placed(self, array: np.ndarray, spec: PartitionSpec | None = None) -> jax.Array:
         return jax.device_put(array, NamedSharding(self.mesh, spec or PartitionSpec()))
 
-    def _filled(self, template: Any, prefix: str, dtype: Any) -> Any:
-        """Reads what `template` still lacks. Blocks are replicated; the two tables keep the spec that `embed` takes."""
+    def _filled(self, template: Module, prefix: str, dtype: DTypeLike, to_quantize: bool = False) -> Module:
+        """`template`, with a weight for each shape. Blocks are replicated, but `embed` needs its table's own spec."""
 
-        def fill(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+        def fill(path: jax.tree_util.KeyPath, leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
             if isinstance(leaf, jax.Array):
                 return leaf
-            weight = self.weight(prefix + weight_name(path)).astype(dtype)
+            name = prefix + weight_name(path)
+            weight = self.weight(name, to_quantize and name.removesuffix("/kernel") not in self.kept_in_bf16).astype(
+                dtype
+            )
             return self._placed(weight, None if prefix else leaf.sharding.spec)
 
         return jax.tree.map_with_path(fill, template)
@@ -135,15 +197,16 @@ class Pretrained:
         return self._filled(template, "", DTYPES[self.config.dtype])
 
     def float32_block(self, index: int) -> Block:
-        """In float32, so that a run's kernels are quantized straight from its master weights."""
-        return self._filled(self._empty_block, f"blocks/{index}/", jnp.float32)
+        """A block to quantize. It is in float32, so that a run's kernels are rounded once, from its master weights."""
+        return self._filled(self._empty_block, f"blocks/{index}/", jnp.float32, to_quantize=True)
 
     def _stored_block(self, index: int) -> Block:
         if self.hub is None or self.layout is None:
             raise UserError(f"{self.name} is not stored in FP8. Name a recipe, such as rowwise.")
         block = nnx.clone(self._empty_block)
-        for name in self.family.projections:
-            if (stored := self.hub.checkpoint.read_fp8(index, name)) is not None:
+        for name in PROJECTIONS:
+            if self.hub.checkpoint.is_fp8(index, name):
+                stored = self.hub.checkpoint.read_fp8(index, name)
                 data, scale = self._placed(stored.data), self._placed(stored.scale)
                 layer = block.projection(name)
                 layer.freeze_kernel(fp8jax.QArray(data, scale, stored.block), stored.input_scale)
@@ -151,31 +214,28 @@ class Pretrained:
         return self._filled(block, f"blocks/{index}/", DTYPES[self.config.dtype])
 
     def block(self, index: int, recipe: str) -> Block:
-        """A block whose kernels are held in FP8, or in the model's dtype under "bf16"."""
+        """A block whose kernels are held in FP8, except for those that are kept in BF16."""
         dtype = DTYPES[self.config.dtype]
         if recipe == STORED:
             return self._stored_block(index)
-        if recipe == "bf16":
+        names = [name for name in PROJECTIONS if f"blocks/{index}/{name}" not in self.kept_in_bf16]
+        if recipe == "bf16" or not names:
             return self._filled(self._empty_block, f"blocks/{index}/", dtype)
         block = self.float32_block(index)
-        fp8jax.nnx.freeze(block, as_served(recipe))
-        if recipe == "current":  # It is served with one scale for a kernel, but one for each token.
-            for name in self.family.projections:
+        fp8jax.nnx.freeze(block, as_served(recipe), include=names)
+        if recipe == "current":  # Engines serve it with one scale for a kernel, but one for each token.
+            for name in names:
                 block.projection(name).recipe = as_served("rowwise")
         nnx.update(block, jax.tree.map(lambda array: array.astype(dtype), nnx.state(block, nnx.Param)))
         return block
 
-    def warn_if_adapters_round_away(self, recipe: str) -> None:
-        if recipe != "bf16" and self.run and self.run.lora.rank and self.run.precision.recipe != "bf16":
-            warn(f"{self.name} is LoRA on FP8 weights. {recipe} can round small updates back to them; bf16 keeps them.")
-
     def blocks(self, recipe: str) -> list[Block]:
-        self.warn_if_adapters_round_away(recipe)
         return [self.block(index, recipe) for index in range(self.config.layers)]
 
-    def warn_if_quantized(self) -> None:
-        if self.layout is not None:
-            say(f"{self.name} is in FP8 already, so its rounding stays in the result. The 16-bit original is better.")
+
+def _listed(tokens: object) -> list[int]:
+    """Hugging Face's files give one token id, or a list of them."""
+    return [token for token in (tokens if isinstance(tokens, list) else [tokens]) if type(token) is int]
 
 
 def kernel_bytes(blocks: Sequence[Block]) -> int:
@@ -185,8 +245,10 @@ def kernel_bytes(blocks: Sequence[Block]) -> int:
 
 
 @contextlib.contextmanager
-def opened(name: str, dtype: str = "bf16", tokenizer: str | None = None) -> Iterator[Pretrained]:
-    model = Pretrained(name, dtype, tokenizer)
-    # Float32 is asked for to check numbers, and a GPU would otherwise multiply it in TF32.
+def opened(
+    name: str, dtype: str = "bf16", tokenizer: str | None = None, merge_adapters: bool = True
+) -> Iterator[Pretrained]:
+    model = Pretrained(name, dtype, tokenizer, merge_adapters)
+    # Users choose float32 to check numbers, so a GPU must not multiply it in TF32.
     with jax.set_mesh(model.mesh), jax.default_matmul_precision("highest" if dtype == "fp32" else None):
         yield model

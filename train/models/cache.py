@@ -1,4 +1,4 @@
-"""One layer's key-value cache, in high precision or FP8, and attention over it."""
+"""One layer's key-value cache, in the model's dtype or in FP8, and attention over it."""
 
 from typing import NamedTuple
 
@@ -45,14 +45,25 @@ def empty_cache(config: ModelConfig, batch: int, length: int, fp8: bool) -> Cach
 
 
 def cached_attention(
-    qkv: jax.Array, cache: Cache, start: jax.Array | int, config: ModelConfig, gains: Gains, sliding: bool
+    qkv: jax.Array,
+    cache: Cache,
+    start: jax.Array | int,
+    config: ModelConfig,
+    gains: Gains,
+    sliding: bool,
+    documents: jax.Array | None = None,
 ) -> tuple[jax.Array, Cache]:
-    """Attention for the tokens from position `start` on. They read their own keys and values from the cache too."""
+    """Attention for the tokens from position `start` on. They read their own keys and values from the cache too.
+
+    With `documents`, the tokens must fill the whole cache, and each sees only those of its own document.
+    """
     queries, keys, values = split_heads(jax.reshard(qkv, PartitionSpec()), config)
     positions, pairs = start + jnp.arange(qkv.shape[1]), zip((queries, keys), gains or (None, None), strict=True)
     queries, keys = (rotate(x, positions, config, gain, sliding) for x, gain in pairs)
     cache = Cache(cache.keys.written(keys, start), cache.values.written(values, start))
     keys, values = (entries.dequantized(qkv.dtype) for entries in cache)
     mask = visible(positions, keys.shape[1], config.window if sliding else None)
+    if documents is not None:
+        mask &= (documents[:, :, None] == documents[:, None, :])[:, None]
     attended = jax.nn.dot_product_attention(queries, keys, values, mask=mask, scale=score_scale(config))
     return attended.reshape(*qkv.shape[:2], -1), cache

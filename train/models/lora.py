@@ -1,27 +1,33 @@
 """LoRA (arXiv 2106.09685): low-rank adapters that train beside frozen FP8 weights."""
 
+import dataclasses
 import math
 import re
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 import fp8jax
+from fp8jax.nnx import Projection
 
 from ..config import Config
 from ..parallel.mesh import BATCH, abstract_on
-from .decoder import Decoder
-from .families import family_of
+from .decoder import Decoder, kept_in_bf16, with_bf16
 from .layers.basics import DTYPES, normal
+from .layers.projections import PROJECTIONS
 from .weights import Reader, weight_reader
+
+_ENOUGH_OF_AN_UPDATE = 0.9
 
 
 class Adapter(nnx.Module):
-    """Of a kernel `shape`, or of a `stack` of them. Every device holds all of it."""
+    """The matrices A and B for a kernel of `shape`, with leading `stack` axes under a scan. They are not sharded."""
 
     def __init__(self, config: Config, stack: tuple[int, ...], shape: tuple[int, ...], key: jax.Array) -> None:
         rank, dtype = config.lora.rank, DTYPES[config.optim.master_weights]
@@ -39,24 +45,28 @@ class Adapter(nnx.Module):
         return self.factor * jnp.tensordot(a, b, 1, precision="highest")
 
 
-def trained(config: Config) -> Any:
+def trained(config: Config) -> type[nnx.Param]:
     """The filter of the weights that the optimizer changes."""
     return nnx.LoRAParam if config.lora.rank else nnx.Param
 
 
 def with_adapters(config: Config, model: Decoder) -> Decoder:
-    """A copy with an adapter on each projection. Under an FP8 recipe its kernels and its own embedding are FP8."""
+    """A copy with an adapter on each projection. Under an FP8 recipe, its kernels and an untied embedding are in FP8.
+
+    The blocks that are kept in BF16 keep their kernels, so under a scan they become stacks of their own.
+    """
     if not config.lora.rank:
         return model
-    model, key, is_fp8 = nnx.clone(model), jax.random.key(config.seed), config.precision.recipe != "bf16"
+    model = with_bf16(model, () if config.lora.quantize_kept_layers else kept_in_bf16(config))
+    key, stack_axes = jax.random.key(config.seed), int(config.model.scan)
     for block in (*model.blocks, *model.stacks):
-        shapes = {name: block.projection(name).kernel.shape for name in family_of(config.model).projections}
-        if is_fp8:
+        shapes = {name: block.projection(name).kernel.shape for name in PROJECTIONS}
+        if block.qkv.recipe.uses_fp8:
             fp8jax.nnx.freeze(block)
         for name, shape in shapes.items():
-            (key, own), lead = jax.random.split(key), int(config.model.scan)
-            block.projection(name).adapter = Adapter(config, shape[:lead], shape[lead:], own)
-    if is_fp8 and not config.model.tie_embeddings:
+            key, own_key = jax.random.split(key)
+            block.projection(name).adapter = Adapter(config, shape[:stack_axes], shape[stack_axes:], own_key)
+    if config.precision.recipe != "bf16" and not config.model.tie_embeddings:
         table = fp8jax.quantize(model.embedding[...], block=(1, -1), pow2=True)
         model.embedding, model.embedding_scales = nnx.Param(table.data), nnx.Param(table.scale)
     return model
@@ -66,18 +76,44 @@ def abstract_adapted(config: Config, mesh: Mesh) -> Decoder:
     return abstract_on(mesh, lambda: with_adapters(config, Decoder(config, jax.random.key(0))))
 
 
-def merged_reader(model: Decoder) -> Reader:
-    """The weights of the plain model that computes what `model` does with its adapters."""
-    plain, projections = weight_reader(model), family_of(model.config).projections
+def base_kernel(layer: Projection) -> jax.Array:
+    """The frozen kernel that the adapter was trained beside."""
+    return layer.kernel[...] if layer.frozen_kernel is None else layer.frozen_kernel.dequantize()
 
-    def read(name: str) -> Any:
+
+def merged_kernel(layer: Projection) -> jax.Array:
+    return base_kernel(layer) + layer.adapter.update()
+
+
+def merged_for_quantizing(layer: Projection) -> jax.Array | np.ndarray:
+    """The merged kernel, in a form whose update survives rounding to FP8.
+
+    A frozen kernel lies on FP8's grid, so rounding to nearest takes back every change of less than half a step. Where
+    that would lose a tenth of the update or more, each weight moves to one of its two neighbours on the grid at
+    random, with odds that make its mean the merged value.
+    """
+    if (frozen := layer.frozen_kernel) is None:
+        return merged_kernel(layer)
+    base, update = np.asarray(frozen.dequantize()), np.asarray(layer.adapter.update())
+    scale = np.asarray(dataclasses.replace(frozen, data=jnp.ones_like(frozen.data)).dequantize())
+    merged, grid = base + update, jnp.finfo(layer.recipe.forward_dtype)
+    _, exponent = np.frexp(np.maximum(np.abs(merged) / scale, np.float32(grid.tiny)))
+    step = np.maximum(np.ldexp(scale, exponent - 1 - grid.nmant), np.finfo(np.float32).tiny)
+    kept_by_nearest = np.vdot(np.round(merged / step) * step - base, update)
+    if kept_by_nearest > _ENOUGH_OF_AN_UPDATE * np.vdot(update, update):
+        return merged
+    below, chance = np.divmod(merged / step, 1)
+    return (below + (np.random.default_rng(0).random(merged.shape, np.float32) < chance)) * step
+
+
+def merged_reader(model: Decoder, kernel_of: Callable[[Projection], ArrayLike] = merged_kernel) -> Reader:
+    """Reads `model` as a model without adapters, in which each projection has the kernel `kernel_of` it."""
+    plain = weight_reader(model)
+
+    def read(name: str) -> ArrayLike | None:
         kernel = re.fullmatch(r"blocks/(\d+)/(.*)/kernel", name)
-        if not (kernel and int(kernel[1]) < model.config.layers and kernel[2] in projections):
-            return model.input_table if name == "embedding" else plain(name)
-        index = int(kernel[1])
-        layer = (model.stacks[0] if model.config.scan else model.blocks[index]).projection(kernel[2])
-        layer = jax.tree.map(lambda array: array[index], layer) if model.config.scan else layer
-        base = layer.kernel[...] if layer.frozen_kernel is None else layer.frozen_kernel.dequantize()
-        return base + layer.adapter.update()
+        if kernel and int(kernel[1]) < model.config.layers and kernel[2] in PROJECTIONS:
+            return kernel_of(model.block_at(int(kernel[1])).projection(kernel[2]))
+        return model.input_table if name == "embedding" else plain(name)
 
     return read

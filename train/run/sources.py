@@ -12,6 +12,8 @@ from .folder import RunFolder
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from fp8jax.checkpoint import Restored
+
     from ..models.weights import Reader
 
 
@@ -21,6 +23,7 @@ class RunSource:
     def __init__(self, folder: RunFolder, record: dict[str, Any]) -> None:
         self.folder, self.config = folder, config_from_dict(record["config"])
         self.stated: dict[str, Any] = record.get("init_from_config", {})  # the config.json that it descends from
+        self.date: str | None = record.get("date")  # the day that its chat template called today
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -28,17 +31,21 @@ class RunSource:
             return architecture(self.config) | {"data.tokenizer": str(self.folder.tokenizer)}
         return architecture(self.config)
 
-    def reader(self, mesh: "Mesh") -> "Reader":
+    def restore(self, mesh: "Mesh") -> "Restored":
         from fp8jax.checkpoint import CheckpointError, Checkpoints
 
-        from ..models.lora import abstract_adapted, merged_reader
-        from ..models.weights import weight_reader
+        from ..models.lora import abstract_adapted
 
         try:
-            restored = Checkpoints(self.folder.checkpoints).restore(abstract_adapted(self.config, mesh))
+            return Checkpoints(self.folder.checkpoints).restore(abstract_adapted(self.config, mesh))
         except CheckpointError as error:
             raise UserError(str(error)) from error
-        return (merged_reader if self.config.lora.rank else weight_reader)(restored.model)
+
+    def reader(self, mesh: "Mesh") -> "Reader":
+        from ..models.lora import merged_reader
+        from ..models.weights import weight_reader
+
+        return (merged_reader if self.config.lora.rank else weight_reader)(self.restore(mesh).model)
 
 
 def open_source(name: str) -> RunSource | HuggingFaceSource:

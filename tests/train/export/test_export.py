@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 
 import jax
@@ -153,7 +154,7 @@ def test_fp8_kernels_take_half_the_bytes(recipe, tmp_path, output):
     assert fp8 <= 0.51 * bf16
 
 
-def test_static_scales_are_the_exact_amax_and_the_worst_stay_wide(qwen, tmp_path, text, output):
+def test_static_scales_are_the_exact_amax_and_the_worst_stay_in_bf16(qwen, tmp_path, text, output, refusal):
     out, amaxes = tmp_path / "fp8", {}
     printed = output("quantize", qwen, "--out", out, "--static", "--data", text, *SHORT, "--keep-worst", 2)
 
@@ -171,6 +172,12 @@ def test_static_scales_are_the_exact_amax_and_the_worst_stay_wide(qwen, tmp_path
         assert (stored[f"{module}.weight"].dtype == fp8jax.E4M3) == (module not in ignored)
         if module not in ignored:
             assert stored[f"{module}.input_scale"] * 448 == pytest.approx([amax], rel=0.03)  # Calibrated in BF16.
+
+    (other := tmp_path / "other.txt").write_text(TEXT[::-1], encoding="utf-8")
+    for changed in [("--data", other, *SHORT), ("--data", text, *ONE_WINDOW[:4])]:
+        assert "holds something else" in refusal(
+            "quantize", qwen, "--out", out, "--static", "--keep-worst", 2, *changed
+        )
 
     def static(x, module):
         return x if module in ignored else rounded(x, stored[f"{module}.input_scale"])
@@ -276,7 +283,7 @@ def test_options_that_do_not_fit_are_refused(options, cause, qwen, tmp_path, ref
     assert cause in refusal("quantize", qwen, "--out", tmp_path / "out", *options)
 
 
-def test_only_the_same_export_is_replaced(qwen, tmp_path, output, refusal):
+def test_a_command_may_be_repeated_but_overwrites_nothing(qwen, tmp_path, output, refusal):
     out, other = tmp_path / "out", make_folder(tmp_path / "other")
     out.mkdir()
     output("export", qwen, "--out", out)
@@ -287,8 +294,23 @@ def test_only_the_same_export_is_replaced(qwen, tmp_path, output, refusal):
     assert "holds something else" in refusal("export", other, "--out", other)
     assert "is a file" in refusal("export", qwen, "--out", out / "config.json")
     assert (contents(out), contents(other)) == before
+    assert "holds something else" in refusal("export", qwen, "--out", out, "--tokenizer", "bytes")
+    assert contents(out) == before[0]
     (out / "README.md").write_text("mine")
     assert "holds something else" in refusal("export", qwen, "--out", out)
+    (out / "README.md").unlink()
+    (out / "config.json").write_bytes(edited := before[0]["config.json"].replace(b"1e-05", b"1e-06"))
+    assert "holds something else" in refusal("export", qwen, "--out", out)
+    assert (out / "config.json").read_bytes() == edited != before[0]["config.json"]
+
+
+def test_an_export_of_other_weights_at_the_same_path_is_kept(tmp_path, output, refusal):
+    output("export", make_folder(tmp_path / "model"), "--out", tmp_path / "out")
+    before = contents(tmp_path / "out")
+    shutil.rmtree(tmp_path / "model")
+    make_folder(tmp_path / "model", lambda tensors: tensors[f"{K}.weight"].put(5, 1))
+    assert "holds something else" in refusal("export", tmp_path / "model", "--out", tmp_path / "out")
+    assert contents(tmp_path / "out") == before
 
 
 def disk_full():

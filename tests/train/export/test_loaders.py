@@ -1,4 +1,4 @@
-"""Against transformers and compressed-tensors, which tests/hub-requirements.txt installs."""
+"""Against transformers, compressed-tensors and peft, which tests/hub-requirements.txt installs."""
 
 import json
 
@@ -12,7 +12,18 @@ from fp8jax_train.hf.architecture import describe, read_architecture
 from fp8jax_train.inference.decoding import encode_prompt
 from fp8jax_train.inference.forward import Forward, logits
 from fp8jax_train.inference.pretrained import opened
-from tests.train.hf.folders import BASE, FAMILIES, TEXT, byte_windows, config_of, dequantized, make_folder, run
+from tests.train.hf.folders import (
+    BASE,
+    FAMILIES,
+    SPECIAL,
+    TEXT,
+    byte_windows,
+    config_of,
+    dequantized,
+    make_folder,
+    reference_chat_loss,
+    run,
+)
 
 pytestmark = pytest.mark.hub
 
@@ -143,13 +154,46 @@ def test_qwen3_logits_and_tokens(transformers):
     np.testing.assert_allclose(our_logits(QWEN3, np.array([tokens])), exact, atol=2e-3)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_that_transformers_saves_stacked_are_read(family, transformers, tmp_path):
+    theirs, tokens = load(transformers, make_folder(tmp_path / "made", **FAMILIES[family])), byte_windows(2, 39)
+    theirs.save_pretrained(tmp_path / "saved", save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in dequantized(tmp_path / "saved")
+    np.testing.assert_allclose(our_logits(tmp_path / "saved", tokens), their_output(theirs, tokens).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "rowwise"])
+def test_peft_loads_an_adapter_and_gives_our_loss(recipe, transformers, lora_run, tmp_path, output, loss):
+    import peft
+
+    output("export", lora_run, "--out", tmp_path / "out", "--adapter", "--recipe", recipe)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out", dtype="float32")
+    theirs = reference_chat_loss(lambda tokens: their_output(model, [tokens]).logits[0])
+    with model.disable_adapter():
+        without = reference_chat_loss(lambda tokens: their_output(model, [tokens]).logits[0])
+    ours = loss(lora_run, lora_run.with_name("val.jsonl"), "bf16", "--dtype", "fp32")
+    # Under rowwise, the loader rounds activations too.
+    assert theirs == pytest.approx(ours, abs=1e-4 if recipe == "bf16" else 0.02)
+    assert without > ours + 0.05
+    assert SPECIAL["<done>"] in model.generation_config.eos_token_id
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_tokenizes_each_familys_export_as_we_do(family, transformers, chat_model, tmp_path, output):
+    folder, text = make_folder(tmp_path / "model", **FAMILIES[family], vocab_size=272), "cafe\u0301  12<done>"
+    output("export", folder, "--out", tmp_path / "out", "--tokenizer", chat_model)
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text).input_ids
+    assert tokens == [*text.removesuffix("<done>").encode(), SPECIAL["<done>"]]
+
+
 @pytest.mark.parametrize("recipe", ["rowwise", "block"])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3"])
 def test_transformers_loads_other_families_in_fp8(family, recipe, transformers, tmp_path, output):
     folder, tokens = make_folder(tmp_path / "model", **FAMILIES[family]), byte_windows(2, 39)
+    (folder / "fp8jax.json").write_text(json.dumps({"kept_in_bf16": ["blocks/1/mlp/down"]}))
     output("export", folder, "--out", tmp_path / "fp8", "--recipe", recipe)
-    output("export", tmp_path / "fp8", "--out", tmp_path / "wide")
-    theirs, expected = (load(transformers, tmp_path / name) for name in ("fp8", "wide"))
+    output("export", tmp_path / "fp8", "--out", tmp_path / "bf16")
+    theirs, expected = (load(transformers, tmp_path / name) for name in ("fp8", "bf16"))
     their_output(theirs, tokens)  # compressed-tensors dequantizes at the first call.
     for key, weight in expected.state_dict().items():
         np.testing.assert_allclose(theirs.state_dict()[key].float(), weight, rtol=2**-7, err_msg=key)

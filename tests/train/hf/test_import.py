@@ -1,6 +1,7 @@
 import contextlib
 import http.server
 import json
+import shutil
 import threading
 
 import huggingface_hub
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from fp8jax_train.config import ModelConfig
 from fp8jax_train.config.load import load_config
@@ -22,11 +24,14 @@ from tests.train.hf.folders import (
     BASE,
     FAMILIES,
     LLAMA3_ROPE,
+    ONE_WINDOW,
     byte_windows,
     config_of,
     edit_config,
     make_folder,
+    mlps,
     reference_logits,
+    reference_loss,
     run,
     tensors_of,
 )
@@ -127,6 +132,45 @@ def test_gemmas_text_model_is_taken_from_beside_its_vision_model(prefix, tmp_pat
     assert config_of(text).items() <= config_of(tmp_path / "out").items()
 
 
+@pytest.mark.parametrize(
+    ("family", "holder", "recipe"),
+    [("mixtral", "mlp", "bf16"), ("mixtral", "block_sparse_moe", "rowwise"), ("qwen3_moe", "mlp", "block")],
+)
+def test_stacked_experts_are_the_same_model(family, holder, recipe, tmp_path, output, refusal):
+    apart, stacked = tmp_path / "apart", tmp_path / "stacked"
+    output("export", make_folder(tmp_path / "model", **FAMILIES[family]), "--out", apart, "--recipe", recipe)
+    tensors, (router, experts) = tensors_of(apart), mlps(config_of(apart))
+    for at in ("model.layers.0", "model.layers.1"):
+        tensors[f"{at}.{holder}.gate.weight"] = tensors.pop(f"{at}.{router}.weight")
+        for suffix in ("", *{"rowwise": ["_scale"], "block": ["_scale_inv"]}.get(recipe, ())):
+            gate, up, down = (
+                np.stack([tensors.pop(f"{at}.{name}.weight{suffix}") for name in names])
+                for names in zip(*experts, strict=True)
+            )
+            tensors[f"{at}.{holder}.experts.gate_up_proj{suffix}"] = np.concatenate([gate, up], axis=1)
+            tensors[f"{at}.{holder}.experts.down_proj{suffix}"] = down
+    shutil.copytree(apart, stacked)
+    save_file(tensors, stacked / "model.safetensors")
+    for folder in (apart, stacked):
+        output("export", folder, "--out", f"{folder}-bf16")
+    np.testing.assert_equal(tensors_of(tmp_path / "stacked-bf16"), tensors_of(tmp_path / "apart-bf16"))
+    name = f"model.layers.0.{holder}.experts.down_proj"
+    save_file(tensors | {name: tensors[name][0]}, stacked / "model.safetensors")
+    assert f"{name} has the shape" in refusal("export", stacked, "--out", tmp_path / "out")
+
+
+def test_qwens_edit_for_yarn_lengthens_the_context(tmp_path, text, loss, refusal):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    folder = make_folder(
+        tmp_path / "model", **FAMILIES["qwen2"], max_position_embeddings=8, rope_scaling=yarn, rope_theta=1e6
+    )
+    assert loss(folder, text, "bf16", *ONE_WINDOW) == pytest.approx(
+        reference_loss(folder, byte_windows(1, 32)), abs=1e-5
+    )
+    assert load_config("tiny", [f"init_from={folder}", "data.seq_len=32"]).model.context == 32
+    assert "context of 32" in refusal("eval", folder, "--data", text, "--seq-len", 33)
+
+
 def only_a_pickle(folder):
     for path in folder.glob("*.safetensors*"):
         path.unlink()
@@ -150,6 +194,7 @@ def index_elsewhere(folder):
         (lambda folder: cut(folder / "config.json"), "config.json is not valid JSON"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "tokenizer.model").write_text(""), "tokenizer.json"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "holds a PEFT adapter"),
         (only_a_pickle, "never loads pickles"),
         (index_elsewhere, "of the same folder"),
     ],

@@ -70,7 +70,10 @@ def test_import_export_import(seed, tmp_path, capsys):
     assert all(name.replace(".0.", ".*.") in said for name in keys + extra)
     assert run("export", first, "--out", second) == 0
 
-    assert config_of(source).items() <= config_of(second).items()
+    expected = config_of(source)
+    if expected["model_type"] == "qwen3" and expected["num_hidden_layers"] == 1:  # Its one layer has no window,
+        expected["sliding_window"] = read_architecture(expected, "").model.context  # and must get none in vLLM.
+    assert expected.items() <= config_of(second).items()
     before, after = dequantized(source), dequantized(second)
     assert after.keys() == before.keys() - set(extra)
     for name, tensor in after.items():
@@ -109,6 +112,8 @@ def first_is(value, dtype=None):
         (f"{DOWN}.weight", lambda codes: codes.astype(DTYPES["BF16"]), "is BF16, not FP8"),
         (f"{DOWN}.weight_scale", first_is(0), "scale of zero"),
         (f"{DOWN}.weight_scale", first_is(1e37), "too large"),
+        (f"{DOWN}.weight_scale", first_is(1e30), "too large"),
+        (f"{DOWN}.weight_scale", first_is(-1), "negative"),
         (f"{DOWN}.weight_scale_inv", lambda _: np.ones((1, 1), np.float32), "has another scale"),
         (f"{DOWN}.weight_zero_point", lambda _: np.ones((64, 1), np.int8), "is not zero"),
         ("model.layers.0.self_attn.o_proj.bias", lambda _: np.ones(64, np.float32), "is not zero"),

@@ -1,1 +1,1 @@
-from tests.train.hf.fixtures import _quick, output, qwen, refusal, text  # noqa: F401
+from tests.train.hf.fixtures import _quick, chat_model, lora_run, loss, output, qwen, refusal, text  # noqa: F401

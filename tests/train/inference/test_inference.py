@@ -1,11 +1,14 @@
 import json
+import random
+import types
 
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 from fp8jax_train.config import ModelConfig
-from fp8jax_train.data.tokenizer import Tokenizer
+from fp8jax_train.data.tokenizer import Tokenizer, load_tokenizer
 from fp8jax_train.inference import decoding
 from fp8jax_train.inference.decoding import Cached, Sampling, Uncached, continuation, pieces_of_text
 from fp8jax_train.inference.forward import Forward
@@ -13,8 +16,11 @@ from fp8jax_train.inference.pretrained import opened
 from fp8jax_train.models.cache import empty_cache
 from tests.train.hf.folders import (
     FAMILIES,
+    SPECIAL,
     TEXT,
+    add_chat_tokenizer,
     byte_windows,
+    chat_tokens,
     edit_config,
     make_folder,
     reference_logits,
@@ -39,19 +45,22 @@ def test_eval_puts_recipes_side_by_side(qwen, text, output):
 
 def test_eval_with_an_fp8_cache_differs_a_little(qwen, text, output):
     options = ("--data", text, *SHORT, "--recipe", "BF16", "--dtype", "float32", "--json", "--kv-cache")
-    wide, fp8 = (json.loads(output("eval", qwen, *options, cache))["recipes"]["bf16"] for cache in ("wide", "fp8"))
-    assert wide["loss"] == pytest.approx(reference_loss(qwen, byte_windows(4, 32)), abs=1e-5)
-    assert 1e-6 < abs(fp8["perplexity"] / wide["perplexity"] - 1) < 0.01
+    plain, fp8 = (json.loads(output("eval", qwen, *options, cache))["recipes"]["bf16"] for cache in ("bf16", "fp8"))
+    assert plain["loss"] == pytest.approx(reference_loss(qwen, byte_windows(4, 32)), abs=1e-5)
+    assert 1e-6 < abs(fp8["perplexity"] / plain["perplexity"] - 1) < 0.01
 
 
 def test_windows_make_each_token_a_target_once(qwen, tmp_path, text):
     (tmp_path / "short.txt").write_bytes(b"\xef\xbb\xbfab\r\nc")
     with opened(str(qwen)) as model:
-        assert model.windows([str(tmp_path / "short.txt")], None, 100, "text").tolist() == [list(b"ab\nc")]
-        assert bytes(model.windows([str(text)], 10, 25, "text")[:, 1:].ravel().tolist()) == TEXT.encode()[1:31]
+        assert model.windows([str(tmp_path / "short.txt")], None, 100, "text").tokens.tolist() == [list(b"ab\nc")]
+        assert bytes(model.windows([str(text)], 10, 25, "text").tokens[:, 1:].ravel().tolist()) == TEXT.encode()[1:31]
         (lines := tmp_path / "lines.jsonl").write_text('{"body": "ab"}\n{"body": "cd"}\nnever read\n')
         np.save(tokens := tmp_path / "tokens.npy", np.array([7, 8], np.uint16))
-        assert model.windows([str(tokens), str(lines)], 3, 6, "body").tolist() == [[7, 8, *b"ab"], list(b"b\ncd")]
+        assert model.windows([str(tokens), str(lines)], 3, 6, "body").tokens.tolist() == [
+            [7, 8, *b"ab"],
+            list(b"b\ncd"),
+        ]
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "rowwise"])
@@ -86,8 +95,8 @@ def test_cached_logits_are_the_references(family, fp8, tmp_path):
 @pytest.mark.parametrize("head_dim", [32, 64, 128])
 def test_the_fp8_cache_takes_little_over_half_the_bytes(head_dim):
     caches = (empty_cache(ModelConfig(head_dim=head_dim), 1, 16, fp8) for fp8 in (True, False))
-    fp8, wide = (sum(leaf.nbytes for leaf in jax.tree.leaves(cache)) for cache in caches)
-    assert fp8 <= 0.55 * wide
+    fp8, bf16 = (sum(leaf.nbytes for leaf in jax.tree.leaves(cache)) for cache in caches)
+    assert fp8 <= 0.55 * bf16
 
 
 def test_generate_is_greedy_and_stops_at_the_end_of_text(tmp_path, output):
@@ -127,8 +136,52 @@ def test_sampling_follows_its_distribution(sampling, expected):
     np.testing.assert_allclose(np.bincount(draws, minlength=3) / 2000, expected, atol=0.03)
 
 
-def test_a_character_of_several_tokens_is_shown_whole():
-    assert list(pieces_of_text(Tokenizer(), list(b"caf"), iter("é!".encode()))) == ["é", "!", ""]
+def test_a_character_of_several_tokens_is_shown_whole(chat_model):
+    for tokenizer in (Tokenizer(), load_tokenizer(str(chat_model))):
+        assert list(filter(None, pieces_of_text(tokenizer, list(b"caf"), iter("é!".encode())))) == ["é", "!"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_streamed_text_is_whole_under_byte_fallback(seed):
+    """As in Llama 2, a word's token starts with its space, which the decoder drops at the start of a text."""
+    words = ["▁tea", "▁for", "two", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({word: at for at, word in enumerate(words)}, []))
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    tokenizer, rng = types.SimpleNamespace(backend=backend), random.Random(seed)
+    texts = {" tea": [0], " for": [1], "two": [2]} | {char: [3 + byte for byte in char.encode()] for char in "\né茶"}
+    chosen = rng.choices(list(texts), k=40)
+    tokens = [token for text in chosen for token in texts[text]]
+    assert "".join(pieces_of_text(tokenizer, [0], iter(tokens))) == "".join(chosen)
+    # A byte that is no UTF-8 makes this decoder take back the line break before it, which has been shown already.
+    shown = "".join(pieces_of_text(tokenizer, [0], iter([*texts["\n"], 3 + 0xFF, 1, *tokens])))
+    assert shown.startswith("\n")
+    assert shown.endswith(" for" + "".join(chosen))
+
+
+def test_a_chat_is_answered_through_the_template_until_the_turn_ends(tmp_path, output):
+    def only_letters(tensors):
+        tensors["lm_head.weight"][: ord("a")] = tensors["lm_head.weight"][ord("z") :] = 0
+
+    def greedy(folder):
+        tokens = chat_tokens("Tea?", "")[0]
+        for _ in range(6):
+            tokens.append(int(reference_logits(folder, tokens)[-1].argmax()))
+        return tokens[-6:]
+
+    def reply(folder):
+        options = ("--max-tokens", 6, "--recipe", "bf16", "--dtype", "fp32")
+        return output("generate", add_chat_tokenizer(folder), "--chat", "--prompt", "Tea?", *options)
+
+    letters = greedy(folder := make_folder(tmp_path / "endless", only_letters, vocab_size=272))
+    assert reply(folder) == bytes(letters).decode() + "\n"
+
+    def ends_its_turn(tensors):
+        only_letters(tensors)
+        tensors["lm_head.weight"][[SPECIAL["<done>"], letters[-1]]] = tensors["lm_head.weight"][[letters[-1], 0]]
+
+    expected = letters[: letters.index(letters[-1])]
+    assert reply(make_folder(tmp_path / "ending", ends_its_turn, vocab_size=272)) == bytes(expected).decode() + "\n"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +193,8 @@ def test_a_character_of_several_tokens_is_shown_whole():
         (["--prompt", "a", "--temperature", "nan"], "--temperature must be"),
         (["--prompt", "a", "--top-k", 5], "Add --temperature"),
         (["--prompt", "a", "--recipe", "stored"], "not stored in FP8"),
-        (["--prompt", "a", "--kv-cache", "int4"], "Choose from: wide, fp8, none"),
+        (["--prompt", "a", "--kv-cache", "wide"], "Choose from: bf16, fp8, none"),
+        (["--prompt", "a", "--chat"], "no chat template"),
     ],
 )
 def test_a_bad_request_is_refused(options, cause, qwen, refusal):
