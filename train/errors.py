@@ -9,7 +9,7 @@ class UserError(Exception):
 
 
 class RunStopped(Exception):
-    """A run that ended before its last step: it diverged, could not save, or was told to stop."""
+    """A run that ended before its last step: it diverged, its storage failed, or it was told to stop."""
 
     def __init__(self, message: str, exit_status: int = 1, on_every_host: bool = True) -> None:
         super().__init__(message)
@@ -17,7 +17,7 @@ class RunStopped(Exception):
 
 
 def as_user_error(error: Exception) -> UserError | None:
-    """The file system's refusals and a lack of memory are the user's to mend too. Anything else is a bug."""
+    """The user can also mend a file system's error, a lack of memory and a backend's refusal. The rest are bugs."""
     if isinstance(error, UserError):
         return error
     if isinstance(error, OSError) and error.strerror:
@@ -28,6 +28,6 @@ def as_user_error(error: Exception) -> UserError | None:
             f"Out of memory{f' ({detail})' if detail else ''}.\n"
             "Use a smaller model, batch or sequence. `fp8jax plan` shows what a config needs."
         )
-    if isinstance(error, RuntimeError) and str(error).startswith("Unable to initialize backend"):
-        return UserError(f"{str(error).splitlines()[0]:.300}\n`fp8jax doctor` checks the installation.")
+    if isinstance(error, ValueError) and "backend cannot take this call" in str(error):
+        return UserError(str(error).splitlines()[0].replace("backend='auto'", "precision.backend=auto"))
     return None

@@ -59,7 +59,7 @@ def step(small: bool, recipe: str, watched: bool = False, model: str = "8B", tun
         compiled, state = lowered.compile(), initial_state(config, make_mesh(config, [device]))
         template = arguments[1].tokens
         windows = np.random.default_rng(0).integers(config.model.vocab_size, size=template.shape, dtype=np.int32)
-        batch, losses = jax.device_put(Batch(windows), template.sharding), []
+        batch, losses = Batch(jax.device_put(windows, template.sharding)), []
 
         def one_step() -> jax.Array:
             nonlocal state

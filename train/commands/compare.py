@@ -8,7 +8,7 @@ from ..config.load import load_config
 from ..files import typed_path
 from .options import ConfigName, Overrides
 
-_RECIPES = "With commas between. One may bring keys, as in current+optim.moments=fp8. Default: the config's."
+_RECIPES = "Comma-separated. A name may have keys, as in current+optim.moments=fp8. Default: the config's."
 
 
 def compare(

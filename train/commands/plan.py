@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from pallas_kernels import gpus
+from pallas_kernels.gpus import GPUS
 
 from ..config import Config, choice
 from ..config.load import load_config
@@ -20,37 +20,41 @@ from ..parallel.mesh import MeshShape, mesh_shape
 from ..run.footprint import Footprint, device_gemms, largest_batch, serving_memory, training_memory
 from .options import ConfigName, Overrides
 
-GPUS = {name: gpu for name, gpu in gpus.GPUS.items() if gpu.memory_bytes}  # Whole families have no figures.
+# The table also has whole families of GPUs, with no figures.
+_MEMORY = {name: gpu.memory_bytes for name, gpu in GPUS.items() if gpu.memory_bytes}
+_BF16_FLOPS = {name: gpu.bf16_flops for name, gpu in GPUS.items() if gpu.bf16_flops}
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
 def plan(
     config: ConfigName,
     overrides: Overrides = None,
-    gpu: Annotated[str, typer.Option(help=f"One of {', '.join(GPUS)}.")] = "h100",
+    gpu: Annotated[str, typer.Option(help=f"One of {', '.join(_MEMORY)}.")] = "h100",
     devices: Annotated[int | None, typer.Option(min=1, max=2**30, help="Default: the fewest that fit.")] = None,
     tokens: Annotated[str | None, typer.Option(help="Tokens to train on, as in 300B or 1e12.")] = None,
-    price: Annotated[str | None, typer.Option(help="Of one GPU-hour.")] = None,
+    price: Annotated[str | None, typer.Option(help="The price of one GPU-hour.")] = None,
     throughput: Annotated[str | None, typer.Option(help="Measured tokens a second, of all devices together.")] = None,
-    utilization: Annotated[str, typer.Option(help="Else: the share of the GPU's BF16 peak that is reached.")] = "40%",
+    utilization: Annotated[
+        str, typer.Option(help="Without --throughput: the share of the GPU's BF16 peak that is reached.")
+    ] = "40%",
     use_compiler: Annotated[bool, typer.Option("--compile", help="Take the peak from XLA's analysis.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Memory, batch size, time and cost of a config, in BF16 and in FP8. It needs no GPU."""
     if use_compiler and not shutil.which("nvidia-smi"):  # With no driver, the CUDA plugin loads only if it goes unused.
         jax.config.update("jax_platforms", jax.config.jax_platforms or "cpu")
-    chosen = GPUS[name := choice("--gpu", gpu, list(GPUS))]
+    gpu = choice("--gpu", gpu, list(_MEMORY))
     columns = _bf16_and_fp8(load_config(config, overrides or ()))
     fp8 = columns["fp8"]
-    count = devices or _fewest_devices(fp8, chosen.memory_bytes)
+    count = devices or _fewest_devices(fp8, _MEMORY[gpu])
     shape = mesh_shape(fp8, count)
-    report: dict[str, Any] = {"gpu": name, "mesh": vars(shape), "weights": weight_count(fp8.model)}
+    report: dict[str, Any] = {"gpu": gpu, "mesh": vars(shape), "weights": weight_count(fp8.model)}
     if tokens is not None:
-        report["estimate"] = _estimate(fp8, chosen, count, tokens, price, throughput, utilization)
+        report["estimate"] = _estimate(fp8, gpu, count, tokens, price, throughput, utilization)
     elif price is not None or throughput is not None:
         raise UserError("Days and cost need a token count. Add one, as in --tokens 300B.")
     report["gains_from_fp8"] = _gaining_layers(fp8, shape)
-    report |= {name: _column(column, shape, chosen, use_compiler) for name, column in columns.items()}
+    report |= {name: _column(column, shape, gpu, use_compiler) for name, column in columns.items()}
     print(json.dumps(report, indent=1) if as_json else _as_text(report, fp8))
 
 
@@ -64,7 +68,7 @@ def compile_step(config: Config, devices: int, b200: bool = False) -> jax.stages
     except (RuntimeError, ValueError) as error:
         raise UserError(str(error)) from error
     step, arguments = abstract_step(config, targets)
-    # With no GPU to tune on, XLA would give every 16-bit GEMM to Triton. Beside one it mostly picks cuBLAS.
+    # With no GPU to tune on, XLA would give every 16-bit GEMM to Triton. On a real GPU it mostly picks cuBLAS.
     return step.lower(*arguments).compile({"xla_gpu_enable_triton_gemm": False})
 
 
@@ -99,14 +103,14 @@ def _fewest_devices(config: Config, capacity: float) -> int:
     return best
 
 
-def _column(config: Config, shape: MeshShape, gpu: gpus.Gpu, use_compiler: bool) -> dict[str, Any]:
+def _column(config: Config, shape: MeshShape, gpu: str, use_compiler: bool) -> dict[str, Any]:
     column: dict[str, Any] = {part: round(size) for part, size in vars(training_memory(config, shape)).items()}
     if use_compiler:
-        column["compiled_peak"] = peak_bytes(compile_step(config, shape.devices, gpu is GPUS["b200"]))
+        column["compiled_peak"] = peak_bytes(compile_step(config, shape.devices, gpu == "b200"))
     served, cache = serving_memory(config.model, config.data.seq_len, fp8=config.precision.recipe != "bf16")
     return column | {
-        "fits": column.get("compiled_peak", column["peak"]) <= gpu.memory_bytes,
-        "largest_batch": largest_batch(config, shape, gpu.memory_bytes),
+        "fits": column.get("compiled_peak", column["peak"]) <= _MEMORY[gpu],
+        "largest_batch": largest_batch(config, shape, _MEMORY[gpu]),
         "serving_weights": served,
         "serving_cache": cache,
     }
@@ -119,13 +123,7 @@ def _gaining_layers(config: Config, shape: MeshShape) -> dict[str, bool]:
 
 
 def _estimate(
-    config: Config,
-    gpu: gpus.Gpu,
-    devices: int,
-    tokens: str,
-    price: str | None,
-    throughput: str | None,
-    utilization: str,
+    config: Config, gpu: str, devices: int, tokens: str, price: str | None, throughput: str | None, utilization: str
 ) -> dict[str, Any]:
     if throughput is not None:
         rate, basis = _number("--throughput", throughput), "the throughput that you gave"
@@ -133,7 +131,7 @@ def _estimate(
         share = _number("--utilization", utilization)
         if share > 2:  # FP8's peak is twice BF16's
             raise UserError(f"--utilization must be a share, as in 40% or 0.4, not {utilization!r}.")
-        rate = share * gpu.bf16_flops * devices / flops_per_token(config.model, config.data.seq_len)
+        rate = share * _BF16_FLOPS[gpu] * devices / flops_per_token(config.model, config.data.seq_len)
         basis = f"{share:.0%} of the GPU's BF16 peak"
     hours = _number("--tokens", tokens) / rate / 3600
     cost = None if price is None else hours * devices * _number("--price", price.strip().lstrip("$€£"))
@@ -172,7 +170,7 @@ def _as_text(report: dict[str, Any], config: Config) -> str:
         *(row(field.name.replace("_", " "), field.name) for field in dataclasses.fields(Footprint)[:-1]),
         row("peak, by formula (parts overlap)", "peak"),
         *([row("peak, read from the compiler", "compiled_peak")] if "compiled_peak" in report["fp8"] else []),
-        row(f"fits in {GPUS[report['gpu']].memory_bytes / 1e9:.0f} GB", "fits"),
+        row(f"fits in {_MEMORY[report['gpu']] / 1e9:.0f} GB", "fits"),
         row("largest batch that fits, by formula", "largest_batch"),
         "\nServing, on all devices together",
         row("weights", "serving_weights"),

@@ -121,7 +121,7 @@ def _read_run(config: Config) -> Run:
 
 
 def _check_reusable(config: Config) -> None:
-    """A trainer would go on with more steps or another precision. Here that would not be the run that was asked for."""
+    """Refuses a stored run with other settings, even those that a trainer would let a resume change."""
     record = RunFolder(config.out_dir).record()
     if record is None or not _read_run(config).rows:
         return
@@ -134,7 +134,7 @@ def _check_reusable(config: Config) -> None:
 
 
 def _train(config: Config, name: str, overrides: Sequence[str]) -> None:
-    """In a process of its own, so that each run's peak memory is its own."""
+    """Trains in a subprocess, so that no run's peak memory includes another's."""
     script = Path(__file__).parents[1] / "train.py"
     trainer = subprocess.Popen([sys.executable, script, "--", name, *overrides])
     previous = signal.signal(signal.SIGTERM, lambda *_: trainer.terminate())
@@ -153,7 +153,7 @@ def _train(config: Config, name: str, overrides: Sequence[str]) -> None:
 def run_comparison(
     name: str, overrides: Sequence[str], recipes: Sequence[str], seeds: Sequence[int], threshold: float, folder: Path
 ) -> Comparison:
-    """Trains what `folder` does not hold yet. A recipe may bring keys of its own: `current+optim.moments=fp8`."""
+    """Trains what `folder` does not hold yet. A recipe may be followed by keys: `current+optim.moments=fp8`."""
     plans: dict[str, list[tuple[Config, list[str]]]] = {}
     for entry in (BASELINE, *recipes):
         recipe, *own = re.split(r"\+(?=\s*[\w.]+\s*=)", entry)  # Not at the plus of 1e+3, or of c++.

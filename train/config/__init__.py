@@ -12,7 +12,7 @@ from .precision import PrecisionConfig as PrecisionConfig
 from .values import FLOAT32_MAX, INT32_MAX, one_of, validated, within
 from .values import choice as choice
 
-_MAX_EXPERTS = 200_000  # of all layers together
+_MAX_EXPERTS = 200_000  # In all layers together.
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 
 

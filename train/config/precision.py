@@ -24,7 +24,7 @@ def _options_of(kind: type[fp8jax.Recipe]) -> dict[str, dataclasses.Field]:
 def _as_key(option: dataclasses.Field) -> tuple[str, object, object]:
     """Dtypes and lists of GEMMs have another default in each recipe. Their key's is None, for the recipe's own."""
     if option.type in (bool, int, float, str):
-        return option.name, option.type, option.type(option.default)
+        return option.name, option.type, option.default
     return option.name, list[str] | None if typing.get_origin(option.type) is tuple else str | None, None
 
 

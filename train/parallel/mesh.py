@@ -112,13 +112,22 @@ def _explicit_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(ordered.reshape(*sizes.values()), tuple(sizes), axis_types=(AxisType.Explicit,) * len(sizes))
 
 
+def _all_devices() -> list[jax.Device]:
+    try:
+        return jax.devices()
+    except (RuntimeError, AssertionError) as error:  # JAX fails an assertion if no platform that is named has a device.
+        detail = str(error).partition("\n")[0] or f"JAX_PLATFORMS={jax.config.jax_platforms} has no device here."
+        raise UserError(f"JAX could not start: {detail:.300}\n`fp8jax doctor` checks the installation.") from error
+
+
 def make_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    devices = jax.devices() if devices is None else devices
+    devices = _all_devices() if devices is None else devices
     return _explicit_mesh(mesh_shape(config, len(devices)), devices)
 
 
 def one_device_mesh() -> Mesh:
-    return _explicit_mesh(MeshShape(), jax.local_devices()[:1])
+    local = [device for device in _all_devices() if device.process_index == jax.process_index()]
+    return _explicit_mesh(MeshShape(), local[:1])
 
 
 def abstract_on(mesh: Mesh, build: Callable[[], Any]) -> Any:

@@ -13,12 +13,12 @@ from ..errors import RunStopped
 TENSORS = ("input", "weight", "gradient")
 FIGURES = ("amax", "saturated", "flushed", "nonfinite")
 
-# The next step is already running when a result arrives, so the one after it is the first that can change.
+# When the result of step n arrives, step n + 1 is already running. So a decision takes effect at step n + 2.
 _LAG = 2
 _STEPS_BETWEEN_WARNINGS = 100
 _SMOOTHING = 0.05
 _LOSS_SLACK = 0.1  # Near a loss of zero, a ratio alone would call noise a divergence.
-_PROBE_SLACK = 1.1  # A batch that was just within the limit stays within it.
+_PROBE_SLACK = 1.1  # So that a batch whose loss was just within the limit passes when it is evaluated again.
 
 Report = Callable[[int, str, str | None, str], None]  # step, kind, layer, reason
 
@@ -81,11 +81,11 @@ class Guard:
         return None, f"{what} is not finite"
 
     def wants_retry(self, result: StepResult) -> bool:
-        """Called with each result first. True if the step changed nothing, and its batch should run again in BF16."""
+        """Call it first for each result. True if the step changed nothing, and its batch should run again in BF16."""
         was_retry, self._retrying = self._retrying == result.step, None
         if result.is_finite:
             if was_retry:
-                self._report(result.step, "retry", None, "The batch ran in BF16: the fault was FP8's, or it passed.")
+                self._report(result.step, "retry", None, "The batch ran in BF16: the cause was FP8, or was transient.")
             return False
         layer, cause = self._first_nonfinite(result)
         if not self._config.enabled:
@@ -99,19 +99,19 @@ class Guard:
         self._report(result.step, "drop", layer, f"{cause}. This is {blame}. The batch is left out.")
         return False
 
-    def _complaints(self, health: np.ndarray) -> dict[str, tuple[str, str]]:
-        """Each troubled layer's largest loss, as (the figure, a sentence). The worst layer comes first."""
-        shares, complaints = health[:, :, 1:3], {}
+    def _troubled_layers(self, health: np.ndarray) -> dict[str, tuple[str, str]]:
+        """For each layer over a limit, what happened to its worst tensor, and a sentence on it. Worst layer first."""
+        shares, troubled = health[:, :, 1:3], {}
         over = np.argwhere(shares > np.array([[[self._config.max_saturated, self._config.max_flushed]]]))
         for layer, tensor, figure in sorted(over, key=lambda place: -shares[tuple(place)]):
             fate = ("saturated", "underflowed (was flushed to zero)")[figure]
-            if self._layers[layer] not in complaints:
+            if self._layers[layer] not in troubled:
                 text = f"{shares[layer, tensor, figure]:.1%} of its {TENSORS[tensor]} {fate}"
-                complaints[self._layers[layer]] = fate, text
-        return complaints
+                troubled[self._layers[layer]] = fate, text
+        return troubled
 
     def watch_layers(self, result: StepResult) -> None:
-        """A bad step is a strike for its layer, a good one takes a strike back, and `patience` of them mean BF16."""
+        """A layer gains a strike in a bad step, loses one in a good step, and goes to BF16 at `patience` strikes."""
         memory = self.memory
         if result.step == memory.bf16_until:
             self._report(result.step, "return", None, "The loss held in BF16. The next step is in FP8 again.")
@@ -119,33 +119,35 @@ class Guard:
             return
         exempt = self._always_bf16 | memory.bf16_layers.keys()
         strikes = {layer: count - 1 for layer, count in memory.strikes.items() if count > 1}
-        for layer, (fate, complaint) in self._complaints(result.health).items():
+        for layer, (fate, finding) in self._troubled_layers(result.health).items():
             if layer in exempt:
                 continue
             strikes[layer] = memory.strikes.get(layer, 0) + 1
             if abs(result.step - self._warned.get((layer, fate), -math.inf)) >= _STEPS_BETWEEN_WARNINGS:
                 self._warned[layer, fate] = result.step
-                self._report(result.step, "warning", layer, f"{complaint}.")
+                self._report(result.step, "warning", layer, f"{finding}.")
             if self._config.enabled and strikes[layer] >= self._config.patience:
                 memory.bf16_layers[layer] = result.step + _LAG
-                reason = f"{complaint}, after {strikes.pop(layer)} such steps. It stays in BF16 from step"
+                reason = f"{finding}, after {strikes.pop(layer)} such steps. It stays in BF16 from step"
                 self._report(result.step, "fallback", layer, f"{reason} {result.step + _LAG}.")
         memory.strikes = strikes
 
-    def _limit(self, step: int) -> float:
+    def _loss_limit(self, step: int) -> float:
+        """A loss above this is suspect."""
         seen = step - self.memory.losses_after
-        factor = self._config.divergence * (1 + 1 / seen)  # A mean of few steps says little.
+        factor = self._config.divergence * (1 + 1 / seen)  # The mean of few steps is noisy, so the limit starts wider.
         best = self.memory.best_loss if self._config.enabled else None
         return math.inf if best is None else best * factor + _LOSS_SLACK
 
     def trusts_weights(self, result: StepResult, loss_on: Callable[[int], float]) -> bool:
         """Whether the weights after `result` still do well on the last batch that went well.
 
-        No step's loss has judged the last update yet, and a run's last steps may be suspect for their batches alone.
+        No training loss reflects the last update yet. And a run's last losses may be high only because their
+        batches are hard, so the test uses a batch whose loss was normal.
         """
-        sound = (self.memory.suspect_since or result.step + 1) - 1
-        loss = loss_on(sound) if sound else math.nan
-        if math.isfinite(loss) and loss <= _PROBE_SLACK * self._limit(result.step):
+        last_normal = (self.memory.suspect_since or result.step + 1) - 1
+        loss = loss_on(last_normal) if last_normal else math.nan
+        if math.isfinite(loss) and loss <= _PROBE_SLACK * self._loss_limit(result.step):
             return True
         if self.memory.suspect_since is None:
             self._suspicion = f"the last update took its batch's loss from {result.loss:.3g} to {loss:.3g}"
@@ -156,12 +158,12 @@ class Guard:
         memory, config = self.memory, self._config
         if not config.enabled:
             return False
-        limit = self._limit(result.step)
+        limit = self._loss_limit(result.step)
         if result.is_finite and result.loss <= limit:
             previous = result.loss if memory.smoothed_loss is None else memory.smoothed_loss
             seen = result.step - memory.losses_after
             memory.smoothed_loss = previous + max(_SMOOTHING, 1 / seen) * (result.loss - previous)
-            has_settled = seen * _SMOOTHING > 1  # Until then, one easy batch would set the bar for good.
+            has_settled = seen * _SMOOTHING > 1  # Until then, one easy batch could fix the best loss too low.
             memory.best_loss = min(memory.smoothed_loss, (memory.best_loss if has_settled else None) or math.inf)
             memory.suspect_since = None
             return False
@@ -189,7 +191,7 @@ class Guard:
         raise RunStopped(f"Stopped at step {result.step}. {reason}")
 
     def rolled_back(self, result: StepResult, step: int, saved: dict[str, Any]) -> None:
-        """Goes back to the memory `saved` at `step`, but keeps what the failure taught."""
+        """Restores the state `saved` at `step`, but keeps the count of rollbacks and the layers moved to BF16."""
         before, self.memory = self.memory, GuardState(**saved)
         self.memory.rollbacks = before.rollbacks + 1
         self.memory.bf16_layers = {layer: min(first, step + 1) for layer, first in before.bf16_layers.items()}

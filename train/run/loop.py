@@ -139,7 +139,8 @@ class Trainer:
         if not (name := self.config.init_from):
             return None
         self.source = source = self.source or open_source(name)
-        if self.config.data.tokenizer == source.settings.get("data.tokenizer"):  # or its token ids would be wrong
+        # The source's config.json names token ids, which hold only for its own tokenizer.
+        if self.config.data.tokenizer == source.settings.get("data.tokenizer"):
             self._origin["init_from_config"] = source.stated
         if isinstance(source, HuggingFaceSource):
             if source.location.on_hub:
@@ -236,7 +237,7 @@ class Trainer:
             output = self.dispatch(step, next(self._batches), bf16)
         if self.train_step.cache_info().currsize > compiled:
             self.meter.pause()
-        return PendingStep(step, output, used_fp8=len(bf16) < len(self.layers))
+        return PendingStep(step=step, output=output, used_fp8=len(bf16) < len(self.layers))
 
     def _stop_trace(self) -> None:
         if self.profiler.stop():
@@ -256,20 +257,26 @@ class Trainer:
             needs_state = saving or self._is_due(current.step, config.eval_every)
             running = None if needs_state or self.profiler.is_edge(current.step) else self._start(current.step + 1)
             loss, grad_norm, learning_rate, health, balance = jax.device_get(current.output)
-            result = StepResult(current.step, float(loss), float(grad_norm), health, current.used_fp8)
+            result = StepResult(
+                step=current.step,
+                loss=float(loss),
+                grad_norm=float(grad_norm),
+                health=health,
+                used_fp8=current.used_fp8,
+            )
             self.meter.tick()
             if self.profiler.is_edge(result.step):
                 self._stop_trace()
 
             retry = self.guard.wants_retry(result)
-            if not result.is_finite:  # The devices halted, so the step that is running changes nothing.
+            if not result.is_finite:  # `halted` is set on the devices, so the running step changes nothing.
                 self.state, running = self.state._replace(halted=self._not_halted()), None
                 self._seek(result.step - retry)
             if retry:
                 continue
             self.guard.watch_layers(result)
             has_diverged, is_last = self.guard.has_diverged(result), result.step == config.steps
-            # While the loss looks wrong, a checkpoint waits for the guard's verdict. The last one cannot wait.
+            # While the loss is suspect, a save is put off until it recovers. The last step's save cannot be put off.
             may_save = saving and not has_diverged and (self.guard.is_healthy or is_last)
             if may_save and (is_last or not stopping):  # A stop has no time to compile an evaluation.
                 may_save = self.guard.trusts_weights(result, functools.partial(self._loss_on, result.step))
@@ -339,7 +346,7 @@ class Trainer:
         self.checkpoints.wait()
         self.lock.confirm()
         for step in self.checkpoints.steps():
-            if step >= (self.guard.memory.suspect_since or result.step):  # The last step of a run that was extended.
+            if step >= (self.guard.memory.suspect_since or result.step):  # Saved as a last step, then extended.
                 self.checkpoints.set_aside(step, "diverged")
         del self.state  # The devices have no room for two states.
         done, memory = self.load_state()

@@ -17,7 +17,7 @@ from .guard import FIGURES, TENSORS, StepResult
 
 
 def peak_memory_bytes() -> int:
-    """The fullest local accelerator's peak. A CPU keeps no such count, so there it is the whole process's."""
+    """The fullest local accelerator's peak. On a CPU, the peak of the whole process."""
     if peaks := [stats["peak_bytes_in_use"] for device in jax.local_devices() if (stats := device.memory_stats())]:
         return max(peaks)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -54,7 +54,8 @@ def _jit_on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
 
 
 def _start(config: Config, model: Decoder) -> TrainState:
-    return TrainState(model, make_optimizer(config).init(nnx.state(model, trained(config))), jnp.array(False))
+    optimizer = make_optimizer(config).init(nnx.state(model, trained(config)))
+    return TrainState(model=model, optimizer=optimizer, halted=jnp.array(False))
 
 
 def abstract_state(config: Config, mesh: Mesh) -> TrainState:
@@ -72,7 +73,7 @@ def initial_state(config: Config, mesh: Mesh, model: Decoder | None = None) -> T
 
 
 def _loss_and_gradients(config: Config, model: Decoder, batch: Batch, bf16: Collection[str]) -> tuple[Any, Any]:
-    """The loss with the blocks' `Balance`, and the gradients of both together."""
+    """The loss and the blocks' `Balance`, and the gradients of the loss plus the weighted balance loss."""
     trainable, count = (trained(config), fp8jax.nnx.Scales), config.optim.microbatches
     graph, weights, *fixed = nnx.split(model, trainable, ...)
 
@@ -130,7 +131,7 @@ def _updated(
         new = jax.tree.map(functools.partial(jnp.where, halted), (weights, state.optimizer), new)
         tallies = jax.tree.map(lambda tally: jnp.where(halted, 0, tally), tallies)  # Zeros leave the history as it is.
     model = nnx.merge(graph, new[0], fp8jax.update_state(scales, tallies), fixed)
-    return TrainState(model, new[1], halted), grad_norm, health
+    return TrainState(model=model, optimizer=new[1], halted=halted), grad_norm, health
 
 
 def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = None, start: int = 0) -> Any:
@@ -145,7 +146,7 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
         (_, updates_so_far), *_ = optax.tree.get_all_with_path(state.optimizer, "count")
         rate = jnp.asarray(learning_rate(config, start)(updates_so_far))
         state, grad_norm, health = _updated(config, start, state, loss, gradients)
-        return state, StepOutput(loss, grad_norm, rate, health, balance)
+        return state, StepOutput(loss=loss, grad_norm=grad_norm, learning_rate=rate, health=health, balance=balance)
 
     is_on_gpus = mesh.size > 1 and mesh.devices.flat[0].platform == "gpu"
     overlap = {_OVERLAP_FLAG: True} if is_on_gpus and _OVERLAP_FLAG not in os.environ.get("XLA_FLAGS", "") else None
@@ -164,11 +165,11 @@ def make_eval_step(mesh: Mesh, bf16: Collection[str], microbatches: int = 1) -> 
 
 def backends(config: Config, mesh: Mesh) -> dict[str, str]:
     """Each backend that the FP8 projections run on, and why. One block's forward pass is traced for it."""
-    one = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=1, remat="none"))
+    one_layer = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=1, remat="none"))
     pieces = config.mesh.context
     shape = (config.data.batch_size * pieces // config.optim.microbatches, config.data.seq_len // pieces)
     tokens = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, TOKENS))
-    rows = fp8jax.explain(_jit_on(mesh, Decoder.hidden), abstract_model(one, mesh), tokens)
+    rows = fp8jax.explain(_jit_on(mesh, Decoder.hidden), abstract_model(one_layer, mesh), tokens)
     return {row.backend: row.why for row in rows if row.recipe is not None}
 
 

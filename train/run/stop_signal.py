@@ -38,7 +38,7 @@ class StopSignal:
             self._received = True
 
     def poll(self) -> bool:
-        """Whether to stop. Every process calls it once a step, and it waits for none of them."""
+        """Whether to stop. Every process calls it once a step, and it never blocks."""
         if jax.process_count() > 1 and not self._received:
             self._polls += 1
             self._received = multihost_utils.reached_preemption_sync_point(self._polls)

@@ -12,7 +12,7 @@ from ..config import Config
 from ..console import warn
 from ..errors import UserError
 
-PATIENCE = 30  # Seconds, for the server at the start and at the end.
+PATIENCE = 30  # The seconds to wait for the server, at the start and at the end.
 
 
 class Tracker:
@@ -23,7 +23,7 @@ class Tracker:
             raise UserError("wandb_project is set, but wandb is not installed. Run: pip install 'fp8jax[wandb]'")
 
     @contextlib.contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _warn_on_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -31,10 +31,10 @@ class Tracker:
             warn(f"Weights & Biases failed: {cause:.300}. The run goes on without it, and metrics.jsonl has every row.")
 
     def start(self) -> None:
-        """A resume goes on in the same run there."""
+        """A resumed run continues the same Weights & Biases run."""
         if not self._config.wandb_project:
             return
-        with self._harmless():
+        with self._warn_on_failure():
             import wandb
 
             if not (run_id := self._folder / "wandb.id").exists():
@@ -49,14 +49,14 @@ class Tracker:
                 config=dataclasses.asdict(self._config),
                 settings=wandb.Settings(console="off", **limits),  # type: ignore[arg-type]
             )
-            self._run.define_metric("*", step_metric="step")  # Its own step cannot go back, as a rollback's does.
+            self._run.define_metric("*", step_metric="step")  # A rollback lowers the step, and wandb's own cannot fall.
 
     def log(self, scalars: dict[str, float]) -> None:
         if self._run is not None:
-            with self._harmless():
+            with self._warn_on_failure():
                 self._run.log(scalars)
 
     def finish(self, has_failed: bool) -> None:
         if self._run is not None:
-            with self._harmless():
+            with self._warn_on_failure():
                 self._run.finish(int(has_failed))

@@ -5,9 +5,11 @@ import resource
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from fp8jax_train.cli import main
 from fp8jax_train.errors import UserError
 from fp8jax_train.files import replacing
 from fp8jax_train.run.loop import train
@@ -58,9 +60,17 @@ def test_tensorboard_and_whole_files_raise_when_the_disk_is_full(tmp_path, limit
     ("keys", "cause"),
     [
         (["model.attention=cudnn"], "it needs an NVIDIA GPU from Ampere on, not cpu"),
-        (["model.attention=cudnn", "precision.recipe=bf16"], "it needs an NVIDIA GPU"),
+        (["precision.backend=triton", "precision.recipe=mxfp8"], "not by 1×32. Use precision.backend=auto"),
     ],
 )
-def test_a_kernel_that_cannot_run_is_a_message(tmp_path, keys, cause):
-    with pytest.raises(UserError, match=cause):
-        train(small.config(*keys, f"out_dir={tmp_path}"))
+def test_a_kernel_that_cannot_run_is_a_message(tmp_path, capsys, keys, cause):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "tiny", *small.KEYS, *keys, f"out_dir={tmp_path}"])
+    assert (stop.value.code, cause in capsys.readouterr().err) == (2, True)
+
+
+@pytest.mark.parametrize("error", [AssertionError(), RuntimeError("Unable to initialize backend 'cuda'")])
+def test_a_platform_with_no_device_is_a_message(monkeypatch, error):
+    monkeypatch.setattr("jax.devices", mock.Mock(side_effect=error))
+    with pytest.raises(UserError, match=r"JAX could not start: (JAX_PLATFORMS=.* has no device|Unable to initialize)"):
+        train(small.config())

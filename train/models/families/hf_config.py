@@ -1,4 +1,4 @@
-"""The values of a config.json. It remembers which were asked for, so that the others can be named."""
+"""The values of a config.json. It records which keys were read, so that a warning can name the others."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,11 +42,12 @@ class HfConfig:
         return bool(self.get(key))
 
     def only(self, key: str, *allowed: Any) -> None:
+        """Refuses a key that is set to anything but the `allowed` values."""
         if (value := self.get(key)) not in (None, *allowed):
             raise UserError(f"{self._prefix}{key}={value!r:.80} is not supported, only {allowed[0]!r}.")
 
     def section(self, key: str, over: "HfConfig | None" = None) -> "HfConfig":
-        """`over` has the values for what it leaves out."""
+        """The nested object under `key`. `over` supplies the keys that the object lacks."""
         if not isinstance(values := self.get(key) or {}, dict):
             raise self.refusal(key, "a JSON object, or null")
         if over is not None:
@@ -55,6 +56,6 @@ class HfConfig:
         return section
 
     def unused(self) -> list[str]:
-        """The keys that are set, and that nothing asked for."""
+        """The keys that are set, and that were never read."""
         own = [self._prefix + key for key, value in self._values.items() if value and key not in self._read]
         return own + [key for section in self._sections for key in section.unused()]

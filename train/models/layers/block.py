@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-import fp8jax
+from fp8jax.nnx import Linear, MoE, RMSNormLinear, SwiGLU
 
 from ...config import Config, LayerConfig
 from ...parallel.mesh import FSDP, HEADS, RESIDUAL
@@ -43,7 +43,7 @@ class Block(nnx.Module):
             "health": config.tracks_health,
             "rngs": rngs,
         }
-        self.qkv = fp8jax.nnx.RMSNormLinear(
+        self.qkv = RMSNormLinear(
             model.width,
             model.qkv_width,
             epsilon=model.norm_epsilon,
@@ -52,7 +52,7 @@ class Block(nnx.Module):
             kernel_init=from_residual,
             **shared,
         )
-        self.out = fp8jax.nnx.Linear(
+        self.out = Linear(
             model.heads * model.head_width, model.width, use_bias=False, kernel_init=into_residual, **shared
         )
         self.mlp = _make_mlp(config, layer, kernel_init=from_residual, down_init=into_residual, **shared)
@@ -70,7 +70,7 @@ class Block(nnx.Module):
         gains = (self.q_norm.gain, self.k_norm.gain) if hasattr(self, "q_norm") else None
         y = self.out(attend(self.qkv(x, out_sharding=HEADS), gains=gains), out_sharding=RESIDUAL)
         x += self.out_norm(y) if hasattr(self, "out_norm") else y
-        if isinstance(self.mlp, fp8jax.nnx.MoE):
+        if isinstance(self.mlp, MoE):
             y, routing = self.mlp(x, out_sharding=RESIDUAL, return_routing=True)
             balance = Balance(loss=routing.balance_loss, load=routing.load)
         else:
@@ -82,11 +82,11 @@ class Block(nnx.Module):
         return functools.reduce(getattr, name.split("/"), self)
 
 
-def _make_mlp(config: Config, layer: LayerConfig, **options: Any) -> "fp8jax.nnx.SwiGLU | fp8jax.nnx.MoE":
+def _make_mlp(config: Config, layer: LayerConfig, **options: Any) -> SwiGLU | MoE:
     model, precision, experts = config.model, config.precision, layer.experts
     options |= {"norm": True, "epsilon": model.norm_epsilon, "activation": layer.activation}
     if experts is None:
-        return fp8jax.nnx.SwiGLU(
+        return SwiGLU(
             model.width,
             layer.mlp_width,
             zero_centered=model.zero_centered,
@@ -95,7 +95,7 @@ def _make_mlp(config: Config, layer: LayerConfig, **options: Any) -> "fp8jax.nnx
             **options,
         )
     options |= {"renormalize": experts.renormalize, "router_init": functools.partial(normal, std=INIT_STD, spec=P())}
-    mlp = fp8jax.nnx.MoE(model.width, layer.mlp_width, experts.count, experts.top_k, **options)
+    mlp = MoE(model.width, layer.mlp_width, experts.count, experts.top_k, **options)
     for name, spec in _EXPERT_SPECS.items():
         getattr(mlp, name).kernel = nnx.Param(jax.reshard(getattr(mlp, name).kernel[...], spec))
     return mlp
