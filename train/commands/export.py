@@ -93,7 +93,9 @@ def export(
         if adapter and not (source.run and source.run.lora.rank):
             raise UserError(f"{model} is not a run with lora.rank, so it has no adapter. Leave out --adapter.")
         layout, kept = _layout(source, recipe, False, block_size), source.kept_in_bf16
-        with exporting(out, _identity(source, layout, adapter=adapter), {"kept_in_bf16": kept}) as folder:
+        # Quantizing a BF16 export later needs both facts.
+        report = {"kept_in_bf16": kept, "near_fp8": layout is None and source.is_near_fp8}
+        with exporting(out, _identity(source, layout, adapter=adapter), report) as folder:
             if adapter:
                 write_adapter(source, folder, layout, out)
             else:

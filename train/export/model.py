@@ -90,11 +90,13 @@ def _tensors(
 
 def _source_config(model: Pretrained) -> dict[str, object] | None:
     """The config.json that the model came with, if that still describes it."""
-    stated = model.source.stated
-    if not stated or (stated["model_type"] == "qwen2" and not model.has_own_tokenizer):
+    original = model.source.hf_config
+    if not original or (original["model_type"] == "qwen2" and not model.has_own_tokenizer):
         return None
-    before, now = (architecture(Config(model=of)) for of in (read_architecture(stated, model.name).model, model.config))
-    return dict(stated) if before == now else None
+    before, now = (
+        architecture(Config(model=of)) for of in (read_architecture(original, model.name).model, model.config)
+    )
+    return dict(original) if before == now else None
 
 
 def _window_keys(model: Pretrained, config: Mapping[str, object]) -> dict[str, object]:

@@ -58,22 +58,22 @@ def text_config(values: dict[str, Any]) -> dict[str, Any]:
     return functools.reduce(lambda values, family: family.text_config(values), families(), values)
 
 
-def _read_rope(rope: HfConfig, stated: HfConfig, model: ModelConfig) -> str:
+def _read_rope(rope: HfConfig, hf: HfConfig, model: ModelConfig) -> str:
     """Sets the RoPE keys of `model`, and returns the kind of scaling."""
-    model.rope_theta = rope.number("rope_theta", float, stated.number("rope_theta", float, 10_000))
+    model.rope_theta = rope.number("rope_theta", float, hf.number("rope_theta", float, 10_000))
     kind, scaling = rope.get("rope_type", rope.get("type", "default")), model.rope_scaling
     if kind not in (kinds := ("default", "llama3", "linear", "yarn", "dynamic")):
         raise UserError(f"rope_scaling of type {kind!r:.80} is not supported, only {', '.join(kinds[1:])}.")
     if kind in ("llama3", "yarn"):
         key = _YARN["original_context"]
-        scaling.original_context = stated.number(key, default=rope.number(key, default=model.context))
+        scaling.original_context = hf.number(key, default=rope.number(key, default=model.context))
     if kind == "llama3":
         for name in ("factor", "low_freq_factor", "high_freq_factor"):
             setattr(scaling, name, rope.number(name, float))
     elif kind == "yarn":
         rope.only("truncate", True)
         scaling.kind = kind
-        scaling.factor = rope.number("factor", float, stated.number(_SIZES["context"]) / scaling.original_context)
+        scaling.factor = rope.number("factor", float, hf.number(_SIZES["context"]) / scaling.original_context)
         # Qwen's instructions for YaRN add rope_scaling, and leave max_position_embeddings as it was.
         model.context = max(model.context or 0, int(scaling.factor * scaling.original_context))
         for name in ("beta_slow", "beta_fast"):
@@ -96,29 +96,29 @@ def _read(values: Mapping[str, Any]) -> Architecture:
             f"the architecture {name!r:.80} is not supported. model_type must be {', '.join(sorted(known))}."
         )
     family, model_type = known[name], known[name].model_types[name]
-    stated = HfConfig(values, model_type.defaults)
-    stated.ignore("model_type", *_INERT)
-    if (classes := stated.get("architectures")) and classes != [model_type.architecture]:
+    hf = HfConfig(values, model_type.defaults)
+    hf.ignore("model_type", *_INERT)
+    if (classes := hf.get("architectures")) and classes != [model_type.architecture]:
         raise UserError(f"the architecture {classes!s:.200} is not supported, only {model_type.architecture}.")
-    if isinstance(own_code := stated.get("auto_map"), dict) and "AutoModelForCausalLM" in own_code:
+    if isinstance(own_code := hf.get("auto_map"), dict) and "AutoModelForCausalLM" in own_code:
         raise UserError("auto_map asks for the model's own code, which fp8jax never runs.")
 
-    model = ModelConfig(**{ours: stated.number(theirs) for ours, theirs in _SIZES.items()})
+    model = ModelConfig(**{ours: hf.number(theirs) for ours, theirs in _SIZES.items()})
     if model.layers > _MAX_LAYERS:
         raise UserError(f"num_hidden_layers is {model.layers}, past the limit of {_MAX_LAYERS}.")
-    model.kv_heads = stated.number("num_key_value_heads", default=model.heads)
-    model.head_dim = stated.number("head_dim", default=model.width // model.heads)
-    model.norm_epsilon = stated.number("rms_norm_eps", float, 1e-6)
-    model.tie_embeddings = stated.flag("tie_word_embeddings")
-    family.read(name, stated, model)
-    rope = family.read_rope(stated, model)
-    for section, (key, value) in itertools.product((stated, rope), _FIXED.items()):
+    model.kv_heads = hf.number("num_key_value_heads", default=model.heads)
+    model.head_dim = hf.number("head_dim", default=model.width // model.heads)
+    model.norm_epsilon = hf.number("rms_norm_eps", float, 1e-6)
+    model.tie_embeddings = hf.flag("tie_word_embeddings")
+    family.read(name, hf, model)
+    rope = family.read_rope(hf, model)
+    for section, (key, value) in itertools.product((hf, rope), _FIXED.items()):
         section.only(key, value)
-    is_dynamic = _read_rope(rope, stated, model) == "dynamic"
+    is_dynamic = _read_rope(rope, hf, model) == "dynamic"
     trial = Config(model=model)
     trial.data.seq_len = 1
     check(trial)
-    return Architecture(model, dynamic_rope_after=model.context if is_dynamic else None, unused=tuple(stated.unused()))
+    return Architecture(model, dynamic_rope_after=model.context if is_dynamic else None, unused=tuple(hf.unused()))
 
 
 def read_architecture(values: Mapping[str, Any], where: str) -> Architecture:

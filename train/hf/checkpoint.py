@@ -60,21 +60,21 @@ class Checkpoint:
         self._check()
 
     def _check(self) -> None:
-        found = {name: tensor.shape for name, tensor in self.shards.tensors.items()}
+        stored = {name: tensor.shape for name, tensor in self.shards.tensors.items()}
         expected = self.family.tensor_shapes()
         expected[self._ends["embedding"]] = expected.pop(self._embedding)
         scales: set[str] = set()
         for name, shape in expected.items():
-            if name not in found:
+            if name not in stored:
                 raise UserError(f"{self.where} lacks the tensor {name}, which its config.json calls for.")
-            if found[name] != shape:
+            if stored[name] != shape:
                 raise UserError(
-                    f"{self.where}: {name} has the shape {list(found[name])}, but config.json makes it {list(shape)}."
+                    f"{self.where}: {name} has the shape {list(stored[name])}, but config.json makes it {list(shape)}."
                 )
             if self._is_fp8(name):
                 scales |= self._check_scales(name.removesuffix(".weight"))
         unused, zeros = [], self.family.zero_biases()
-        for name in sorted(found.keys() - expected.keys() - scales):
+        for name in sorted(stored.keys() - expected.keys() - scales):
             module, _, last = name.rpartition(".")
             if name == self._head:
                 self._check_tied_head()
@@ -124,10 +124,10 @@ class Checkpoint:
     def _scale(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in self.shards.tensors:
             raise UserError(f"{self.where} lacks the tensor {name}, which its quantization_config calls for.")
-        found = self.shards.tensors[name].shape
-        if [size for size in found if size != 1] != [size for size in shape if size != 1]:
+        stored = self.shards.tensors[name].shape
+        if [size for size in stored if size != 1] != [size for size in shape if size != 1]:
             raise UserError(
-                f"{self.where}: {name} has the shape {list(found)}, but quantization_config makes it {list(shape)}."
+                f"{self.where}: {name} has the shape {list(stored)}, but quantization_config makes it {list(shape)}."
             )
         scale = self.shards.read(name).astype(np.float32).reshape(shape)
         if not ((scale >= 0) & (scale <= _MAX_SCALE)).all():

@@ -145,8 +145,8 @@ def read_layout(values: Any, where: str) -> Layout | None:
         static, sizes = values.get("activation_scheme") == "static", values.get("weight_block_size")
         return Layout("fp8", _block(sizes), "block", static) if sizes else Layout("fp8", PER_TENSOR, "current", static)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        found = error if isinstance(error, ValueError) else f"a missing or unknown entry ({error})"
+        cause = error if isinstance(error, ValueError) else f"a missing or unknown entry ({error})"
         raise UserError(
-            f"{where}: quantization_config has {found}, which is not supported.\n"
+            f"{where}: quantization_config has {cause}, which is not supported.\n"
             "fp8jax reads E4M3 weights in the fp8 and compressed-tensors layouts. Use the model's 16-bit original."
         ) from error

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 class HuggingFaceSource:
     def __init__(self, name: str) -> None:
         self.location, where = Location(name), f"{name.rstrip('/')}/{CONFIG}"
-        self.stated = text_config(read_json(self.location.folder / CONFIG))
-        self.architecture = read_architecture(self.stated, where)
-        self.layout = read_layout(self.stated.get("quantization_config"), where)
+        self.hf_config = text_config(read_json(self.location.folder / CONFIG))
+        self.architecture = read_architecture(self.hf_config, where)
+        self.layout = read_layout(self.hf_config.get("quantization_config"), where)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -60,15 +60,18 @@ class HuggingFaceSource:
         unstack_experts(shards, family)
         return Checkpoint(shards, self.architecture.model, self.layout, self.location.name)
 
+    @functools.cached_property
+    def manifest(self) -> dict[str, object]:
+        path = self.location.folder / MANIFEST
+        return read_json(path) if path.exists() else {}
+
     def kept_in_bf16(self) -> set[str]:
         """The projections that an FP8 folder has in BF16, or that the run behind a BF16 export kept so."""
         if self.layout is not None:
             layers = itertools.product(range(self.architecture.model.layers), self.checkpoint.family.projections)
             return {f"blocks/{index}/{name}" for index, name in layers if not self.checkpoint.is_fp8(index, name)}
-        manifest = self.location.folder / MANIFEST
-        kept = read_json(manifest).get("kept_in_bf16", []) if manifest.exists() else []
-        if not isinstance(kept, list):
-            raise UserError(f"{manifest}: kept_in_bf16 must be a list of layers. Mend it, or delete the file.")
+        if not isinstance(kept := self.manifest.get("kept_in_bf16", []), list):
+            raise UserError(f"{self.location.folder / MANIFEST}: kept_in_bf16 must be a list of layers. Mend it.")
         return set(map(str, kept))
 
     def reader(self, mesh: "Mesh") -> "Reader":

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax
@@ -94,17 +95,19 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
 
 def pieces_of_text(tokenizer: Tokenizer, prompt: Sequence[int], new: Iterator[int]) -> Iterator[str]:
     """The text that `new` adds to the prompt. A character that takes several tokens waits for its last one."""
-    if tokenizer.backend is None:
+    if (backend := tokenizer.backend) is None:
         yield from codecs.iterdecode((bytes([token]) for token in new), "utf-8", errors="replace")
         return
     from tokenizers.decoders import DecodeStream
 
-    stream = DecodeStream(list(prompt), skip_special_tokens=True)
-    for token in new:
+    stream = DecodeStream(skip_special_tokens=True)
+    for index, token in enumerate(itertools.chain(prompt, new)):
         try:
-            text = stream.step(tokenizer.backend, token)
+            text = stream.step(backend, token)
         except Exception:  # The library has no narrower class.
             # With byte fallback, a byte that is not UTF-8 changes text that has been shown, and the stream gives up.
-            stream = DecodeStream([token], skip_special_tokens=True)  # Any earlier token keeps a word's leading space.
-            text = "\N{REPLACEMENT CHARACTER}" + (stream.step(tokenizer.backend, token) or "")
-        yield text or ""
+            stream = DecodeStream(skip_special_tokens=True)
+            stream.step(backend, token)  # A stream drops the leading space of its first token, so we feed this twice.
+            text = "\N{REPLACEMENT CHARACTER}" + (stream.step(backend, token) or "")
+        if text and index >= len(prompt):
+            yield text

@@ -31,13 +31,21 @@ from ..models.families import family_of
 from ..models.layers.basics import DTYPES
 from ..models.layers.block import Block
 from ..models.layers.projections import MLP_PROJECTIONS, PROJECTIONS
-from ..models.lora import base_kernel, merged_for_quantizing, merged_kernel, merged_reader
+from ..models.lora import (
+    base_kernel,
+    fp8_step,
+    merged_for_quantizing,
+    merged_kernel,
+    merged_reader,
+    round_stochastically,
+)
 from ..models.weights import Reader, weight_name, weight_reader
 from ..parallel.mesh import one_device_mesh
 from ..run.sources import RunSource, open_source
 from .windows import Sample, first_windows
 
 STORED = "stored"  # In place of a recipe: an FP8 model as its files have it.
+_ANY_POWER_OF_TWO = np.float32(2**-40)  # Under all such scales, FP8 has the same grid, but for its subnormal numbers.
 
 Module = TypeVar("Module")
 
@@ -90,7 +98,7 @@ class Pretrained:
         """The model's generation_config.json, with every token that ends a text or an assistant's turn as a stop."""
         config: dict[str, object] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         if self.has_own_tokenizer:  # With another tokenizer, the model's ids would stand for other tokens.
-            config = {key: self.source.stated.get(key) for key in config}
+            config = {key: self.source.hf_config.get(key) for key in config}
         tokenizer = self.tokenizer if self.has_tokenizer else Tokenizer()
         own_folder = self.hub.location.folder if self.hub and self.has_own_tokenizer else None
         folder = tokenizer.path.parent if tokenizer.path else own_folder
@@ -149,6 +157,15 @@ class Pretrained:
             kept = self.source.kept_in_bf16()
         return [layer for layer in self.layers() if kept.intersection(self.fused_with(layer))]
 
+    @property
+    def is_near_fp8(self) -> bool:
+        """Whether the kernels are FP8 values plus an update from training, which rounding to nearest could undo."""
+        if self.run is None:
+            return self.hub is not None and self.hub.manifest.get("near_fp8") is True
+        if self.run.precision.recipe == "bf16":
+            return self._merge_adapters and bool(self.source.hf_config.get("quantization_config"))
+        return self._merge_adapters and self.run.lora.rank > 0
+
     def _make_reader(self, to_quantize: bool) -> Reader:
         if self.run is None:
             return self.source.reader(self.mesh)
@@ -158,10 +175,14 @@ class Pretrained:
         return merged_reader(self.restored.model, merged if self._merge_adapters else base_kernel)
 
     def weight(self, name: str, to_quantize: bool = False) -> np.ndarray:
-        """`to_quantize` says that the caller will round the weight, which must not undo a LoRA update."""
+        """`to_quantize` says that the caller will round the weight, which must not undo an update from training."""
         weight = np.asarray(self._reader(to_quantize)(name))
         if not np.isfinite(weight.astype(np.float32, copy=False)).all():
             raise UserError(f"{self.name}: the weight {name} holds a NaN or inf. Use an earlier checkpoint.")
+        # A run that froze its kernels in FP8 knows their grid, and its reader has rounded them already.
+        if to_quantize and self.is_near_fp8 and (self.run is None or self.run.precision.recipe == "bf16"):
+            weight = weight.astype(np.float32)
+            return round_stochastically(weight, fp8_step(weight, _ANY_POWER_OF_TWO, fp8jax.E4M3))
         return weight
 
     def _template(self, build: Callable[[Config], Module]) -> Module:
@@ -181,8 +202,8 @@ class Pretrained:
         def fill(path: jax.tree_util.KeyPath, leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
             if isinstance(leaf, jax.Array):
                 return leaf
-            name = prefix + weight_name(path)
-            weight = self.weight(name, to_quantize and name.removesuffix("/kernel") not in self.kept_in_bf16).astype(
+            layer, _, kind = (name := prefix + weight_name(path)).rpartition("/")
+            weight = self.weight(name, to_quantize and kind == "kernel" and layer not in self.kept_in_bf16).astype(
                 dtype
             )
             return self._placed(weight, None if prefix else leaf.sharding.spec)

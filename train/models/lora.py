@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 import fp8jax
 from fp8jax.nnx import Projection
@@ -85,25 +85,33 @@ def merged_kernel(layer: Projection) -> jax.Array:
     return base_kernel(layer) + layer.adapter.update()
 
 
+def fp8_step(values: np.ndarray, scale: np.ndarray | np.float32, dtype: DTypeLike) -> np.ndarray:
+    """The distance between the two numbers around each of `values` that `dtype` can hold under `scale`."""
+    grid = jnp.finfo(dtype)
+    _, exponent = np.frexp(np.maximum(np.abs(values) / scale, np.float32(grid.tiny)))
+    return np.maximum(np.ldexp(scale, exponent - 1 - grid.nmant), np.finfo(np.float32).tiny)
+
+
+def round_stochastically(values: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Rounds up or down, with odds that keep each value's mean. The seed is fixed, so an export can be repeated."""
+    below, chance = np.divmod(values / step, 1)
+    return (below + (np.random.default_rng(0).random(values.shape, np.float32) < chance)) * step
+
+
 def merged_for_quantizing(layer: Projection) -> jax.Array | np.ndarray:
     """The merged kernel, in a form whose update survives rounding to FP8.
 
     A frozen kernel lies on FP8's grid, so rounding to nearest takes back every change of less than half a step. Where
-    that would lose a tenth of the update or more, each weight moves to one of its two neighbours on the grid at
-    random, with odds that make its mean the merged value.
+    that would lose a tenth of the update or more, the kernel is rounded to that grid stochastically.
     """
     if (frozen := layer.frozen_kernel) is None:
         return merged_kernel(layer)
     base, update = np.asarray(frozen.dequantize()), np.asarray(layer.adapter.update())
     scale = np.asarray(dataclasses.replace(frozen, data=jnp.ones_like(frozen.data)).dequantize())
-    merged, grid = base + update, jnp.finfo(layer.recipe.forward_dtype)
-    _, exponent = np.frexp(np.maximum(np.abs(merged) / scale, np.float32(grid.tiny)))
-    step = np.maximum(np.ldexp(scale, exponent - 1 - grid.nmant), np.finfo(np.float32).tiny)
+    step = fp8_step(merged := base + update, scale, layer.recipe.forward_dtype)
     kept_by_nearest = np.vdot(np.round(merged / step) * step - base, update)
-    if kept_by_nearest > _ENOUGH_OF_AN_UPDATE * np.vdot(update, update):
-        return merged
-    below, chance = np.divmod(merged / step, 1)
-    return (below + (np.random.default_rng(0).random(merged.shape, np.float32) < chance)) * step
+    is_safe = kept_by_nearest > _ENOUGH_OF_AN_UPDATE * np.vdot(update, update)
+    return merged if is_safe else round_stochastically(merged, step)
 
 
 def merged_reader(model: Decoder, kernel_of: Callable[[Projection], ArrayLike] = merged_kernel) -> Reader:

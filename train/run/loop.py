@@ -141,7 +141,7 @@ class Trainer:
         self.source = source = self.source or open_source(name)
         # The source's config.json names token ids, which hold only for its own tokenizer.
         if self.config.data.tokenizer == source.settings.get("data.tokenizer"):
-            self._origin["init_from_config"] = source.stated
+            self._origin["init_from_config"] = source.hf_config
         if isinstance(source, HuggingFaceSource):
             if source.location.on_hub:
                 self._origin["init_from_revision"] = commit = source.location.folder.name

@@ -22,7 +22,7 @@ class RunSource:
 
     def __init__(self, folder: RunFolder, record: dict[str, Any]) -> None:
         self.folder, self.config = folder, config_from_dict(record["config"])
-        self.stated: dict[str, Any] = record.get("init_from_config", {})  # the config.json that it descends from
+        self.hf_config: dict[str, Any] = record.get("init_from_config", {})  # the config.json that it descends from
         self.date: str | None = record.get("date")  # the day that its chat template called today
 
     @property

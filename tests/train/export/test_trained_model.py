@@ -89,6 +89,30 @@ def test_an_fp8_export_keeps_a_small_lora_update_and_the_kept_block(command, ada
     assert kept / sum(np.vdot(update, update) for update in block_0.values()) == pytest.approx(1, abs=0.1)
 
 
+def test_quantizing_the_bf16_export_of_a_lora_run_keeps_its_update(adapter, lora_run, tmp_path, output):
+    output("export", lora_run, "--out", tmp_path / "bf16")
+    output("quantize", tmp_path / "bf16", "--out", tmp_path / "fp8")
+    names = [name for name in updates(adapter) if name[13:-7] not in BLOCK_1]
+    folders = map(dequantized, (adapter / "base", tmp_path / "bf16", tmp_path / "fp8"))
+    base, bf16, fp8 = (np.concatenate([weights[name].ravel() for name in names]) for weights in folders)
+    assert np.vdot(fp8 - base, bf16 - base) / np.vdot(bf16 - base, bf16 - base) == pytest.approx(1, abs=0.1)
+
+
+def test_a_small_update_to_an_fp8_model_survives_its_next_fp8_export(tmp_path, text, output, monkeypatch):
+    first = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda *_: first)
+    start, tuned = tmp_path / "start", tmp_path / "run"
+    output("export", make_folder(tmp_path / "model", num_hidden_layers=1), "--out", start, "--recipe", "rowwise")
+    keys = f"init_from={start} out_dir={tuned} data.path={text} data.seq_len=16 data.val_batches=1 steps=1"
+    keys += " precision.recipe=bf16 optim.learning_rate=2e-4 optim.warmup_steps=0 optim.schedule=constant"
+    output("train", "tiny", *keys.split(), "tensorboard=false")
+    output("export", tuned, "--out", tmp_path / "out", "--recipe", "rowwise")
+    name = "blocks/0/mlp/gate_up/kernel"
+    with opened(str(start)) as before, opened(str(tuned)) as after, opened(str(tmp_path / "out")) as exported:
+        update, change = (model.weight(name) - before.weight(name) for model in (after, exported))
+    assert np.vdot(change, update) / np.vdot(update, update) == pytest.approx(1, abs=0.2)
+
+
 def test_a_lora_run_is_evaluated_as_its_export_is_served(lora_run, tmp_path, text, output, loss):
     output("export", lora_run, "--out", tmp_path / "out", "--recipe", "rowwise")
     expected = loss(tmp_path / "out", text, "stored", *ONE_WINDOW)
