@@ -1,6 +1,5 @@
 """A model's files, in a folder or on the hub. Only JSON, templates and safetensors are ever fetched or opened."""
 
-import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -60,12 +59,9 @@ class Location:
 
     def _download(self, files: Sequence[str], revision: str | None) -> Path:
         import huggingface_hub
-        from huggingface_hub.utils import disable_progress_bars
 
-        # Only weights are worth a progress bar.
         try:
-            with contextlib.nullcontext() if revision else disable_progress_bars():
-                return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=list(files)))
+            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=list(files)))
         except Exception as error:  # The client lets its HTTP library's errors through, and that library has changed.
             raise UserError(_explain(self.name, error)) from error
 
