@@ -43,7 +43,7 @@ class Inputs:
         hosts.on_each(lambda: None if hosts.is_first() else self._read())
 
     def dataset(self, stage: Stage) -> Dataset:
-        return Dataset(self.corpora, self._config, self._validation, stage.places, stage.start, stage.mixes_in_order)
+        return Dataset(self.corpora, self._config, self.validation, stage.places, stage.start, stage.mixes_in_order)
 
     def _key(self, patterns: list[str]) -> str:
         """Under which run.json lists a corpus's files in tokens/."""
@@ -80,7 +80,7 @@ class Inputs:
             )
             if all(file.path.parent == cache for file in files):
                 listed[self._key(patterns)] = [file.path.name for file in files]
-        self.corpora, self._validation = corpora[: self._source_count], corpora[self._source_count :]
+        self.corpora, self.validation = corpora[: self._source_count], corpora[self._source_count :]
         digest, record = "+".join(corpus.digest for corpus in corpora), self._folder.continued_record(self._config)
         self.facts |= {"tokens": listed, "digest": digest}
         return not record or migrations.has_same_tokens(record, digest, self.corpora)

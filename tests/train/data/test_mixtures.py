@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8jax_train.data.dataset import Dataset
+from fp8jax_train.data.mixture import Mixture
 from fp8jax_train.data.token_files import open_tokens
 from fp8jax_train.data.windows import Corpus
 from fp8jax_train.errors import UserError
@@ -48,6 +49,16 @@ def test_each_source_has_its_share_at_every_step(corpora, weights, size):
     dataset = mixture(corpora, dict(zip("abc", weights, strict=True)), f"data.batch_size={size}")
     taken = np.cumsum(np.eye(3)[rows(dataset, range(12))[:, 0] // SIZE], axis=0)[size - 1 :: size]
     assert np.abs(taken - np.outer(np.arange(1, 13) * size, weights) / sum(weights)).max() < 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_many_sources_keep_their_shares_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+    weights = [[1] * 20 + [80], rng.permutation(1.6 ** np.arange(12)), rng.lognormal(0, 2, 30)][min(seed, 2)]
+    counts = np.array(list(map(Mixture(list(map(float, weights))).counts, range(200))))
+    assert (np.diff(counts, axis=0) >= 0).all()
+    assert counts.sum(axis=1).tolist() == list(range(200))
+    assert np.abs(counts - np.outer(range(200), weights) / sum(weights)).max() < 1.7
 
 
 def test_a_new_mixture_and_batch_size_go_on_where_each_source_stood(corpora):
