@@ -1,7 +1,6 @@
-"""What a step takes: windows of tokens, and what says which of them attend to each other and count in the loss."""
+"""The input of a step: windows of tokens, with their masks for attention and for the loss."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +13,18 @@ class Batch:
 
     tokens: jax.Array  # [rows, length + 1]
     counted: jax.Array | None = None  # [rows, length]: the targets that the loss counts. None is all of them.
-    documents: jax.Array | None = None  # [rows, length]: an input attends only to those with its own number.
+    documents: jax.Array | None = None  # [rows, length]: a token attends only to tokens with the same number.
     pieces: int = dataclasses.field(default=1, metadata={"static": True})
 
     @property
-    def count(self) -> Any:
-        """Of the targets that count, and at least 1, so that a mean of none is 0."""
+    def count(self) -> jax.Array | int:
+        """The number of targets that count. It is at least 1, so that the mean over no targets is 0."""
         if self.counted is None:
             return self.tokens.shape[0] * (self.tokens.shape[1] - 1)
         return jnp.maximum(self.counted.sum(), 1)
 
     def microbatches(self, count: int) -> "Batch":
-        """With a leading axis of `count`. Every shard gives rows to every microbatch, so no token changes device."""
+        """Adds a leading axis of `count`. Every shard gives rows to every microbatch, so no token changes device."""
 
         def cut(rows: jax.Array) -> jax.Array:
             placed = jax.typeof(rows).sharding  # Left to itself, reshape may give an axis of size 1 to `count`.

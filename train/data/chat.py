@@ -112,10 +112,14 @@ class _Turns:
             self._last_marks[index] = max(self._last_marks.get(index, 0), ends[0])
 
     def _contexts(self) -> Iterator[tuple[int, int | None, list[Message]]]:
-        """For each turn: its index, the last message before it that has a mark, and the fewest messages that are a
-        valid chat from before that mark up to the turn."""
-        messages, anchor, kept, first, user, calling = self._messages, None, [], 0, None, None
+        """For each turn: its index, its anchor (the last message before it that has a mark), and its context.
+
+        The context is a short but valid chat that holds the anchor and ends just before the turn: the system message,
+        the last question, and everything from the last tool call on.
+        """
+        messages, anchor, first, user, calling = self._messages, None, 0, None, None
         system = [0] * (messages[0]["role"] == "system")
+        kept: list[int] = []  # The context's messages before the index `first`.
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 yield index, anchor, [messages[at] for at in (*kept, *range(first, index))]

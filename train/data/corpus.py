@@ -15,7 +15,7 @@ from ..files import typed_path
 TOKEN_SUFFIXES = (".npy", ".bin")
 SIDECAR_SUFFIX, MARKS_SUFFIX = ".npy.json", ".npy.marks"
 
-# What marks a folder as written by fp8jax: a run, one that is still tokenizing, and a comparison.
+# The files by which fp8jax's own folders are known: a run, a run that is still tokenizing, and a comparison.
 _OUTPUTS = (("run.json", "config.yaml"), (".lock", "tokens"), ("report.json", "report.html"))
 
 
@@ -63,15 +63,15 @@ class _Search:
                     yield from self.files(entry, above | {real})
 
     def matches(self, path: Path) -> Iterator[Path]:
-        """An output folder is left out where a wildcard stands for it, and read where it is named."""
+        """A folder of fp8jax's is left out if a wildcard matched it, but read if the pattern names it."""
         named = len(list(itertools.takewhile(lambda part: glob.escape(part) == part, path.parts)))
-        verdicts: dict[Path, bool] = {}
+        is_output: dict[Path, bool] = {}
         for match in sorted(map(Path, glob.glob(str(path), recursive=True))):
             folders = match.parents[: max(len(match.parts) - named - 1, 0)]
-            verdicts |= {folder: _is_output(folder) for folder in folders if folder not in verdicts}
-            if not any(verdicts[folder] for folder in folders):
+            is_output |= {folder: _is_output(folder) for folder in folders if folder not in is_output}
+            if not any(is_output[folder] for folder in folders):
                 yield match
-        for folder in filter(verdicts.__getitem__, verdicts):
+        for folder in filter(is_output.__getitem__, is_output):
             self.skip(folder, "the output of fp8jax")
 
 

@@ -1,6 +1,6 @@
 """Where a token file's documents start, and which of its tokens the loss counts.
 
-Marks are sorted little-endian int64s, each `position << 2 | flags`. One holds from its position to the next mark's.
+Marks are sorted little-endian int64s, each `position << 2 | flags`. A mark holds up to the next one.
 """
 
 from typing import NamedTuple
@@ -24,14 +24,14 @@ class Span(NamedTuple):
 
 def flags_at(marks: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether a document starts at each position, and whether its token counts."""
-    found = marks[np.searchsorted(marks, positions << 2 | 3, side="right") - 1]
-    return (found >> 2 == positions) & (found & _STARTS > 0), found & _UNCOUNTED == 0
+    holding = marks[np.searchsorted(marks, positions << 2 | 3, side="right") - 1]
+    return (holding >> 2 == positions) & (holding & _STARTS > 0), holding & _UNCOUNTED == 0
 
 
 def packed(marks: np.ndarray, count: int, length: int) -> tuple[np.ndarray, int]:
-    """The [start, end) of windows that hold whole documents, and how many documents no window of `length` holds.
+    """The [start, end) of windows that hold whole documents, and the number of documents longer than `length`.
 
-    Those are cut into several windows. A window with no target that counts is left out.
+    Such a document is cut into several windows. A window with no target that counts is left out.
     """
     edges = np.append(marks[marks & _STARTS > 0] >> 2, count)
     cuts = [0]

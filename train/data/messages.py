@@ -1,6 +1,7 @@
 """A chat as a file holds it, checked and put into the one form that chat templates expect."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ Message = dict[str, Any]  # JSON, with whatever fields a template may read.
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Templates differ in which one they read.
 CHAT_FIELDS = ("tools", "chat_template_kwargs")  # What a record may hold beside its messages.
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | dict.fromkeys(("gpt", "model"), "assistant")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Message] | None = None
-    variables: Mapping[str, object] | None = None  # For the template, such as enable_thinking.
+    variables: Mapping[str, Any] | None = None  # For the template, such as enable_thinking.
     place: str = "The prompt"
 
 
@@ -65,7 +66,7 @@ def _message(stated: Message, what: str) -> Message:
     if not (isinstance(role := message.get("role"), str) and ("content" in message or calls or reasonings)):
         raise UserError(f'{what} is not like {{"role": "user", "content": "Hello"}}.')
     # A template would write such a role as it is, and the loss would pass over an "Assistant".
-    if role != (usual := role.strip(" \t.:").lower()) and usual in _ROLES:
+    if role != (usual := _ROLES.get(unicodedata.normalize("NFKC", role).strip(" \t.:").lower(), role)):
         raise UserError(f"{what} has the role {role!r}. Write it as {usual!r}.")
     if (weight := message.get("weight", 1)) not in (0, 1):
         raise UserError(f"{what} has the weight {weight!r:.40}. Write 0 to leave a turn out of the loss, or 1.")

@@ -1,4 +1,7 @@
-"""Data in a bucket. It is copied to the file system once, where batches can be read by memory mapping."""
+"""Data in a bucket. It is copied to the file system once, where batches can be read by memory mapping.
+
+fsspec's file cache would not do: it renames files, but a file's suffix, its folder and the files beside it matter here.
+"""
 
 import contextlib
 import hashlib
@@ -20,6 +23,7 @@ def is_remote(address: str) -> bool:
 
 @contextlib.contextmanager
 def reaching(address: object) -> Iterator[None]:
+    """Turns a storage client's error into a message that names `address`."""
     try:
         yield
     except Exception as error:  # Each storage client has classes of its own.
@@ -33,10 +37,11 @@ def _opened(address: str) -> Iterator[tuple[Any, str]]:
     import fsspec
 
     with reaching(address):
-        yield fsspec.url_to_fs(address, skip_instance_cache=True)  # A shared one remembers what it once listed.
+        yield fsspec.url_to_fs(address, skip_instance_cache=True)  # A shared client would repeat an old listing.
 
 
 def _beside(name: str) -> list[str]:
+    """The names of the two files that belong to a token file."""
     return [name.removesuffix(".npy") + suffix for suffix in (MARKS_SUFFIX, SIDECAR_SUFFIX) if name.endswith(".npy")]
 
 
@@ -48,7 +53,7 @@ def local_copy(address: str, cache: Path) -> Path:
             raise MissingData(f"No file matches {address!r}. Give a file of text or tokens, a folder or a glob.")
         names |= set(filter(storage.exists, {other for name in names for other in _beside(name)} - names))
         found = {name: storage.info(name) for name in sorted(names)}
-        marks = ("size", "generation", "ETag", "etag", "blob_id")  # What the stores change along with a file.
+        marks = ("size", "generation", "ETag", "etag", "blob_id")  # The fields that change when a file does.
         versions = [(name, *(str(info.get(mark)) for mark in marks)) for name, info in found.items()]
         folder = cache / "remote" / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
         top = posixpath.commonpath([posixpath.dirname(name) for name in names])
@@ -72,7 +77,7 @@ def check_free(address: str) -> None:
 
 
 def upload_tokens(path: Path, address: str) -> None:
-    """The tokens go last, so that they are never there without what belongs to them."""
+    """The tokens go last, so that they are never there without their marks and description."""
     with _opened(address) as (storage, name):
         for source, target in zip([*_beside(str(path)), str(path)], [*_beside(name), name], strict=True):
             storage.put_file(source, target)

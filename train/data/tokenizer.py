@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -126,7 +126,9 @@ def _from_files(files: Mapping[str, bytes]) -> "transformers.PreTrainedTokenizer
 
     with tempfile.TemporaryDirectory() as folder:
         Tokenizer(files=files).copy_to(Path(folder))
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return cast(
+            "transformers.PreTrainedTokenizerFast", AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        )
 
 
 def _end_in_generation_config(files: Mapping[str, bytes], vocab_size: int) -> int | None:
@@ -148,7 +150,7 @@ def _with_special_tokens(tokenizer: Tokenizer, backend: "tokenizers.Tokenizer") 
     start = max(at for at in range(len(whole) - len(bare) + 1) if whole[at : at + len(bare)] == bare)
     begin, end = whole[:start], whole[start + len(bare) :]
     if tokenizer.end_of_text is not None:
-        separator = () if tokenizer.end_of_text in end else (tokenizer.end_of_text,)
+        separator: tuple[int, ...] = () if tokenizer.end_of_text in end else (tokenizer.end_of_text,)
     else:  # Encoded alone, a line break could get the space that SentencePiece puts at the start of a text.
         separator = line[len(bare) :] if line[: len(bare)] == bare else ids("\n")
     return dataclasses.replace(tokenizer, begin=begin, end=end, separator=separator)

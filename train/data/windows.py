@@ -15,7 +15,7 @@ class Corpus(NamedTuple):
     name: str
     files: Sequence[TokenFile]
     digest: str = ""
-    end_of_text: int | None = None  # What parts the documents of a file that has no marks.
+    end_of_text: int | None = None  # The token that ends a document, in a file that has no marks.
 
 
 class Rows(NamedTuple):
@@ -61,10 +61,11 @@ class Windows:
             )
 
     def _owners(self, windows: np.ndarray) -> np.ndarray:
+        """The index of the file that holds each window."""
         return np.searchsorted(self._first_windows, windows, side="right") - 1
 
     def span(self, window: int) -> tuple[int, int]:
-        """Its first token and the one after its last, counted through all files."""
+        """The window's [start, end), in tokens from the start of the first file."""
         owner = int(self._owners(np.array(window)))
         local, first = window - int(self._first_windows[owner]), int(self._first_tokens[owner])
         start, end = self._bounds[owner][local] if owner in self._bounds else np.array([local, local + 1]) * self.length

@@ -94,6 +94,7 @@ def test_chats_are_packed_whole_and_every_reply_counts_once(tmp_path):
         (chat("tea"), TEMPLATES["plain"], r"chats\.jsonl, line 1: this chat has no assistant turn"),
         ([{"from": "gpt", "value": "no"}], TEMPLATES["plain"], "line 1: message 1 is not like"),
         ([*chat("tea", "no", "so"), {"role": "Assistant", "content": "no"}], None, "4 has the role 'Assistant'"),
+        ([*chat("tea", "no", "so"), {"role": "gpt", "content": "no"}], None, "'gpt'. Write it as 'assistant'"),
         (chat("tea", "no"), None, "has no chat template"),
         (chat("tea", "no"), "{{ raise_exception('no system turn') }}", "line 1: .* fails: no system turn"),
         (chat("tea", "no"), "{{ m.clear() }}", "fails: .*unsafe"),
