@@ -152,12 +152,6 @@ def span_stream(
         yield Span(after)
 
 
-def token_stream(
-    files: Sequence[Path], tokenizer: Tokenizer, text_field: str, batch_characters: int = BATCH_CHARACTERS
-) -> Iterator[np.ndarray]:
-    return (span.tokens for span in span_stream(files, tokenizer, text_field, batch_characters))
-
-
 def with_progress(files: Sequence[Path], tokenizer: Tokenizer, text_field: str) -> Iterator[Span]:
     """`span_stream`, with a line on stderr soon after the start and then twice a minute."""
     remaining, count, started, due = iter(files), 0, time.monotonic(), FIRST_PROGRESS

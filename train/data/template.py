@@ -45,7 +45,7 @@ class Template:
         """`messages`, with the tools and variables of `chat`. With `prompt`, the assistant's next turn is opened."""
         text = self._pretrained.apply_chat_template(
             messages,
-            tools=chat.tools and [*chat.tools],
+            tools=[*chat.tools] if chat.tools else None,
             chat_template=source or self.source,
             add_generation_prompt=prompt,
             tokenize=False,

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from fp8jax_train.data.stream import PIECE, span_stream, token_stream
+from fp8jax_train.data.stream import PIECE, span_stream
 from fp8jax_train.data.tokenizer import Tokenizer, load_tokenizer
 
 MARK = "\u2581"
@@ -62,7 +62,9 @@ def test_a_long_document_gets_the_tokens_that_it_gets_whole(tmp_path, monkeypatc
     lengths, encode = [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda self, texts: lengths.extend(map(len, texts)) or encode(self, texts))
     whole = list(tokenizer.backend.encode(text, add_special_tokens=True).ids)
-    assert np.concatenate(list(token_stream([tmp_path / "a.txt"], tokenizer, "text"))).tolist() == whole
+    assert (
+        np.concatenate([span.tokens for span in span_stream([tmp_path / "a.txt"], tokenizer, "text")]).tolist() == whole
+    )
     assert streamed(tmp_path, tokenizer, text) == whole
     assert max(lengths) < 2 * PIECE < len(text)
 

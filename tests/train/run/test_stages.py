@@ -7,6 +7,7 @@ import pytest
 
 from fp8jax_train.config.load import load_config
 from fp8jax_train.errors import UserError
+from fp8jax_train.parallel.mesh import one_device_mesh
 from fp8jax_train.run.loop import Trainer
 from tests.train import small
 
@@ -20,6 +21,7 @@ MIXTURE = ("data.path=[corpus.jsonl,other.txt]", "data.weights=[3,1]", "data.bat
 def folder(tmp_path, monkeypatch):
     """Holds a run that version 0.1.0 stopped at step 4 of 8."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+    monkeypatch.setattr("fp8jax_train.run.loop.make_mesh", lambda config: one_device_mesh())
     Path("other.txt").write_text("the cat sat on the dog\n" * 50)
 
 
