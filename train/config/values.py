@@ -100,9 +100,9 @@ def validated(key: str, declared: dataclasses.Field, value: object) -> Any:
     except (ValidationError, ArithmeticError) as error:
         fault = error.errors()[0]["type"] if isinstance(error, ValidationError) else None
         if fault == "greater_than_equal" and high == largest:
-            raise UserError(f"{key} is {shown}, but must be at least {low}.") from error
+            raise UserError(f"{key} is {value!s:.80}, but must be at least {low}.") from error
         if fault in ("greater_than_equal", "less_than_equal"):
-            raise UserError(f"{key} is {shown}, but must be between {low} and {high}.") from error
+            raise UserError(f"{key} is {value!s:.80}, but must be between {low} and {high}.") from error
         wanted = " or ".join(_TYPE_NAMES[kind] for kind in kinds if kind is not NoneType)
         raise UserError(f"{key} must be {wanted}, not {shown}.") from error
     return choice(key, typed, declared.metadata["choices"]) if "choices" in declared.metadata else typed
