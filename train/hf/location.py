@@ -59,11 +59,18 @@ class Location:
 
     def _download(self, files: Sequence[str], revision: str | None) -> Path:
         import huggingface_hub
+        from huggingface_hub import utils
 
+        # Only weights are worth a progress bar.
+        if hides_bars := revision is None and not utils.are_progress_bars_disabled():
+            utils.disable_progress_bars()
         try:
             return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=list(files)))
         except Exception as error:  # The client lets its HTTP library's errors through, and that library has changed.
             raise UserError(_explain(self.name, error)) from error
+        finally:
+            if hides_bars:
+                utils.enable_progress_bars()
 
 
 def _explain(name: str, error: Exception) -> str:
