@@ -16,7 +16,7 @@ from flax import nnx
 import fp8jax
 from benchmarks import traffic
 from benchmarks.record import record
-from fp8jax._backends import tuning
+from fp8jax._gpus import tuning
 from fp8jax_train.config import Config
 from fp8jax_train.config.load import load_config
 from fp8jax_train.models.layers.attention import causal_attention

@@ -8,23 +8,19 @@ It needs no GPU. The exit status is 1 if one spills or has serialized `wgmma`.
 import functools
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks.record import record
-from fp8jax import E4M3, QArray
-from fp8jax._backends import fused_gemm
-from fp8jax._backends.epilogue_search import example
+from fp8jax._backends.cases import E4M3, F32, SCALES, TUNED_KERNELS, gemm_arguments
 from fp8jax._backends.mosaic import Mosaic
-from fp8jax._backends.variants import Gemm, first_of_each, variant_of
-from fp8jax._backends.vetting import CHECKED, SCALES
-from fp8jax._quant.blocks import scale_shape
+from fp8jax._gpus.candidates import EPILOGUES, first_of_each_variant, variant_of
+from fp8jax._quant.descriptors import Gemm
 from pallas_kernels import h100
 from pallas_kernels.epilogues import Accumulate, SwiGLUAmax
 
-BACKEND = Mosaic(False, h100.KIND)
+BACKEND = Mosaic(device_kind=h100.KIND)
 # M, K, N and the result: 8B's dgrad and wgrad, 1B's wgrad, then no cluster with odd steps, and a short K.
 SHAPES = [
     (16384, 28672, 4096, jnp.bfloat16),
@@ -42,41 +38,31 @@ FEW_ROWS = [
 ]
 
 
-def _problems(shapes: list[Any]) -> Iterator[tuple[str, QArray, QArray, Any]]:
-    for m, k, n, out_dtype in shapes:
-        for name, blocks in SCALES.items():
-            a, b = (
-                QArray(jax.ShapeDtypeStruct(shape, E4M3), jax.ShapeDtypeStruct(scale_shape(shape, block), "f4"), block)  # type: ignore[arg-type]
-                for shape, block in zip(((m, k), (n, k)), blocks, strict=True)
+def binaries(name: str) -> Iterator[tuple[str, h100.Binary]]:
+    """Of a variant, or of an epilogue with each mainloop that `fp8jax tune` tries for it."""
+    epilogue = name if name in EPILOGUES else None
+    for m, k, n, out_dtype in FEW_ROWS if name == "few-rows" else SHAPES:
+        for scales, blocks in SCALES.items():
+            gemm = Gemm(
+                m=m,
+                k=k,
+                n=n,
+                dtypes=(E4M3, E4M3),
+                blocks=blocks,
+                out_dtype=F32 if name == Accumulate.name else jnp.dtype(out_dtype),
+                promote=name not in ("few-rows", SwiGLUAmax.name),
+                epilogue=epilogue,
             )
-            yield f"{name} {m}x{k}x{n}", a, b, out_dtype
-
-
-def of_variant(variant: str) -> Iterator[tuple[str, h100.Binary]]:
-    promote = variant != "few-rows"
-    for name, a, b, out_dtype in _problems(SHAPES if promote else FEW_ROWS):
-        for tiles in BACKEND.candidates(Gemm.of(a, b, out_dtype, promote)):
-            if variant_of(tiles) == variant:
-                gemm = functools.partial(BACKEND.gemm, out_dtype=out_dtype, promote=promote, tiles=tiles)
-                (binary,) = h100.binaries(h100.lower(gemm, a, b))
-                yield f"{name}, {tiles.columns} columns", binary
-
-
-def of_epilogue(epilogue: str) -> Iterator[tuple[str, h100.Binary]]:
-    """With each mainloop that `fp8jax tune` tries for the GEMM that it belongs to."""
-    for name, a, b, out_dtype in _problems(SHAPES):
-        problem = Gemm.of(a, b, jnp.float32 if epilogue == Accumulate.name else out_dtype, epilogue != SwiGLUAmax.name)
-        fused = jax.eval_shape(functools.partial(example, epilogue, problem))
-        for tiles in first_of_each(fused_gemm.candidates(BACKEND, problem, epilogue)):
-            options: dict[str, Any] = {"out_dtype": problem.out_dtype, "promote": problem.promote, "tiles": tiles}
-            (binary,) = h100.binaries(h100.lower(functools.partial(fused_gemm.gemm, BACKEND, **options), a, b, fused))
-            yield f"{name}, {variant_of(tiles)}", binary
+            offered, arguments = BACKEND.candidates(gemm), jax.eval_shape(functools.partial(gemm_arguments, gemm))
+            for tiles in first_of_each_variant(offered) if epilogue else [x for x in offered if variant_of(x) == name]:
+                (binary,) = h100.binaries(h100.lower(functools.partial(BACKEND.gemm, gemm, tiles=tiles), *arguments))
+                yield f"{scales} {m}x{k}x{n}, {tiles}", binary
 
 
 def main(variants: list[str]) -> int:
     results = {}
-    for variant in variants or [name for name in CHECKED if name != "cublaslt"]:
-        found = dict((of_epilogue if variant in fused_gemm.EPILOGUES else of_variant)(variant))
+    for variant in variants or [name for name in TUNED_KERNELS if name != "cublaslt"]:
+        found = dict(binaries(variant))
         results[variant] = {
             "kernels": len(found),
             "spilled_bytes": {name: binary.spilled_bytes for name, binary in found.items() if binary.spilled_bytes},

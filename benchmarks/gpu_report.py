@@ -189,7 +189,7 @@ def main() -> int:
         out.write_text(json.dumps(report | {"works": works, "pieces": outcomes}, indent=1) + "\n")
         print(f"Wrote {out}.")
         if table:
-            from fp8jax._backends.tuning import default_path
+            from fp8jax._gpus.tuning import default_path
 
             path = out.with_name(default_path(json.loads(table)["device_kind"]).name)
             path.write_text(table)

@@ -3,15 +3,15 @@
 import importlib
 from types import ModuleType
 
-from ._backends.tuning import load_tuning
+from ._gpus.tuning import load_tuning
 from ._ops.attention import dot_product_attention
 from ._ops.conv import conv_general_dilated
 from ._ops.einsum import einsum
 from ._ops.matmul import dot_general, matmul
-from ._ops.operands import Prepared
 from ._ops.prepare import prepare
-from ._ops.ragged.dot import ragged_dot, ragged_dot_general
+from ._ops.ragged_dot import ragged_dot, ragged_dot_general
 from ._quant.formats import E4M3, E5M2
+from ._quant.operand import Prepared
 from ._quant.qarray import QArray, quantize
 from ._quant.recipes import (
     MXFP4,

@@ -1,7 +1,6 @@
 """Every use of JAX's private API. Each function imports what it needs, so that a change in JAX breaks only it."""
 
 import functools
-import importlib.util
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -166,11 +165,6 @@ def cudnn_attention_gradients(operands: Sequence[Any], results: Sequence[Any], s
         sliding_window_length=None,
         **newer,
     )
-
-
-def has_triton() -> bool:
-    """JAX 0.12.2 dropped this Pallas backend."""
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 
 
 @functools.cache

@@ -17,6 +17,19 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-h100", action="store_true", help="Fail an H100 compile test that is skipped.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    needs_no_gpu = item.get_closest_marker("h100_compile") and not item.get_closest_marker("gpu")
+    if report.skipped and needs_no_gpu and item.config.getoption("require_h100"):
+        report.outcome, report.longrepr = "failed", f"An H100 compile test was skipped: {report.longrepr}"
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and getattr(jax.devices()[0], "compute_capability", None) != "9.0":

@@ -11,7 +11,7 @@ import pytest
 import fp8jax
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PUBLIC_MODULES = ["fp8jax", *(f"fp8jax.{m.name}" for m in pkgutil.iter_modules(fp8jax.__path__) if m.name[0] != "_")]
 
@@ -30,9 +30,20 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)[^)]*\)", EXAMPLE.sub("", text_of(page)))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)$", EXAMPLE.sub("", text_of(path)), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    links = re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", EXAMPLE.sub("", text_of(page)))
+    targets = [(page.parent / file if file else page, anchor) for file, anchor in links]
+    assert [(path, name) for path, name in targets if not path.exists() or (name and name not in anchors(path))] == []
+
+
+def test_the_architecture_page_names_the_files_that_a_tensor_passes():
+    files = re.findall(r"^\| \d+ \| `(\S+)` \|", text_of(ROOT / "docs/architecture.md"), re.MULTILINE)
+    assert 0 < len(files) <= 15
+    assert [file for file in files if not (ROOT / file).is_file()] == []
 
 
 @pytest.mark.parametrize("name", PUBLIC_MODULES)

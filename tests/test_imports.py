@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -41,3 +42,32 @@ def test_no_package_imports_a_higher_one():
         return list(PACKAGES).index(module.partition(".")[0])
 
     assert [(module, name) for module, names in GRAPH.items() for name in names if rank(name) > rank(module)] == []
+
+
+FOLDERS = "_quant _sharding _gpus _backends _core _ops _transforms _perf _layers nnx linen optim checkpoint"
+
+
+def test_a_folder_of_the_library_imports_only_those_before_it():
+    def rank(module):
+        package, _, rest = module.partition(".")
+        return FOLDERS.split().index(rest.partition(".")[0]) if package == "fp8jax" and rest else -1
+
+    pairs = [(module, name) for module, names in GRAPH.items() for name in names if rank(module) >= 0]
+    assert [(module, name) for module, name in pairs if rank(name) > rank(module) or name == "fp8jax"] == []
+
+
+def test_the_folders_of_the_trainer_form_no_circle():
+    def folder(module):
+        return module.split(".")[1] if module.startswith("fp8jax_train.") else None
+
+    graph = {}
+    for module, names in GRAPH.items():
+        graph.setdefault(folder(module), set()).update({folder(name) for name in names} - {folder(module), None})
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_nothing_reads_bytecode_frames_or_closures():
+    reading = re.compile(
+        r"\bimport dis\b|walk_stack|_getframe|currentframe|inspect\.stack|f_locals|__code__|__closure__"
+    )
+    assert [module for module, path in FILES.items() if reading.search(path.read_text(encoding="utf-8"))] == []

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import fp8jax
-from fp8jax._backends.timing import seconds_each
+from fp8jax._perf.timing import seconds_each
 
 from . import sizes
 from .harness import Result, gaussians

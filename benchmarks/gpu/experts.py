@@ -11,12 +11,10 @@ from flax import nnx
 from jax import Array, lax
 
 import fp8jax
-from fp8jax._backends.gemm_search import layer_gemms
-from fp8jax._backends.selfcheck import operand
-from fp8jax._ops.ragged.groups import groups_of
+from fp8jax._backends.cases import gemm_arguments
+from fp8jax._perf.tune import layer_gemms
 from fp8jax.nnx import MoE
-from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, WHOLE
-from pallas_kernels.plans import BLOCK_1X128
+from pallas_kernels.blocks import GROUP_ROWS
 
 from . import sizes
 from .harness import Contender, Result, Work, gaussians, kernel_backend, side_by_side
@@ -55,45 +53,26 @@ def _peers(small: bool) -> dict[str, Gemms]:
 
 def gemm(small: bool) -> Iterator[Result]:
     backend, (groups, rows, k, n), works = kernel_backend(), sizes.grouped(small), {}
-    aligned = jax.eval_shape(lambda: groups_of(jnp.zeros(groups + 1, jnp.int32), rows, rows)).starts.size * GROUP_ROWS
     shapes = {
         "forward": ((rows, k), (groups, k, n)),
         "dgrad": ((rows, n), (groups, k, n)),
         "wgrad": ((rows, k), (rows, n)),
     }
 
-    def ours(recipe: str, name: str) -> tuple[Callable[..., Array], Callable[[], tuple]]:
-        work = layer_gemms(fp8jax.get_recipe(recipe), aligned, k, n)[name]
-        per_group, options = work.a.block[1] == WHOLE, {"out_dtype": work.out_dtype, "promote": work.promote}
-
-        def operands() -> tuple:
-            a, b = gaussians(work.a.shape, (groups,) * (name != "wgrad") + work.b.shape)
-            if name == "wgrad":
-                return operand(a, work.a.dtype, BLOCK_1X128), operand(b, work.b.dtype, BLOCK_1X128)
-            weights = jax.vmap(lambda w: operand(w, work.b.dtype, work.b.block))(b)
-            return operand(a, work.a.dtype, PER_ROW if per_group else work.a.block), weights
-
-        if name == "wgrad":
-            return functools.partial(backend.gemm_along_k, per_group=per_group, **options), operands
-        return functools.partial(backend.gemm_along_m, **options), operands
-
-    def dense(recipe: str, name: str) -> Contender:
-        """Its result is as large as the grouped one's."""
-        shape = (rows // groups, groups * k, n) if name == "wgrad" else (rows, k, n)
-        work = layer_gemms(fp8jax.get_recipe(recipe), *shape)[name]
-        return Contender(functools.partial(work.product, backend), lambda: tuple(work.operands()))
+    def ours(recipe: str, name: str, shape: tuple[int, ...], load: np.ndarray | None = None) -> Contender:
+        gemm = layer_gemms(fp8jax.get_recipe(recipe), *shape)[name]
+        tiles = None if load is None else tuple(map(int, -(-load // GROUP_ROWS)))
+        return Contender(functools.partial(backend.gemm, gemm), functools.partial(gemm_arguments, gemm, tiles))
 
     def with_load(operands: Callable[[], Any], load: Any) -> Callable[[], tuple]:
         return lambda: (*operands(), jnp.asarray(load))
 
     recipes = ("current",) if small else ("current", "block")
     for name in ("forward",) if small else shapes:
-        fixed = {f"{recipe}, dense": dense(recipe, name) for recipe in recipes}
+        dense = (rows // groups, groups * k, n) if name == "wgrad" else (rows, k, n)  # with a result as large
+        fixed = {f"{recipe}, dense": ours(recipe, name, dense) for recipe in recipes}
         for label, load in list(sizes.loads(groups, rows).items())[small:]:
-            contenders, offsets = dict(fixed), np.cumsum([0, *-(-load // GROUP_ROWS)], dtype=np.int32) * GROUP_ROWS
-            for recipe in recipes:
-                multiply, operands = ours(recipe, name)
-                contenders[recipe] = Contender(multiply, with_load(operands, offsets))
+            contenders = fixed | {recipe: ours(recipe, name, (rows, k, n, groups), load) for recipe in recipes}
             inputs = with_load(functools.partial(gaussians, *shapes[name]), load)
             contenders |= {
                 peer: Contender(gemms[name], inputs, is_optional=True) for peer, gemms in _peers(small).items()

@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fp8jax._backends.gemm_search import attempt, untuned
-from fp8jax._backends.timing import seconds_each
+from fp8jax._backends.check import attempt
+from fp8jax._backends.kernels import KernelBackend
+from fp8jax._backends.select import kernel_backends
+from fp8jax._gpus.target import Target
+from fp8jax._perf.search import compile_untuned
+from fp8jax._perf.timing import seconds_each
 
 Result = tuple[str, dict[str, Any]]
 """The name of some work, and its "seconds" and "notes" by contender, with any figures that describe it."""
@@ -33,10 +37,8 @@ class MissingError(Exception):
     """A piece cannot run on this machine."""
 
 
-def kernel_backend(name: str = "mosaic") -> Any:
-    from fp8jax._backends.tuning_search import kernel_backends
-
-    backend = next(backend for backend in kernel_backends(jax.devices()[0]) if backend.name == name)
+def kernel_backend(name: str = "mosaic") -> KernelBackend:
+    backend = kernel_backends(Target.of_device(jax.devices()[0]))[name]
     if reason := backend.why_not_here():
         raise MissingError(reason)
     return backend
@@ -66,7 +68,7 @@ def side_by_side(works: dict[str, Work], small: bool, round_seconds: float = 0.0
 def warm(lowered: Iterable[Any]) -> None:
     """Mosaic GPU compiles a kernel once in a process, so this takes most of the compiling out of a piece's turn."""
     with ThreadPoolExecutor(_COMPILER_THREADS) as threads:
-        list(threads.map(untuned, lowered))
+        list(threads.map(compile_untuned, lowered))
 
 
 def _lower(contender: Contender) -> jax.stages.Lowered:
@@ -93,7 +95,7 @@ def _measure(work: Work, compiled: dict[Any, Any], round_seconds: float) -> dict
     notes |= {
         name: note.replace("failed", "skipped") for name, note in notes.items() if work.contenders[name].is_optional
     }
-    runnable = {name: call for name, call in calls.items() if name not in notes}
+    runnable = {name: call for name, call in calls.items() if not isinstance(call, str)}
     rounds = 5 if round_seconds else 1
     return {"seconds": seconds_each(runnable, rounds=rounds, round_seconds=round_seconds), "notes": notes}
 

@@ -9,12 +9,12 @@ from jax import Array, lax
 
 from fp8jax import E4M3
 from fp8jax._backends import cublaslt
-from fp8jax._backends.per_tensor import TensorCast
+from fp8jax._quant.descriptors import Cast, Gemm
 from fp8jax._quant.qarray import QArray
+from fp8jax._quant.recipes import Delay, QuantSpec
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR, Block
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, TILE
 from pallas_kernels.prologues import Aligned, Plain, RMSNorm, SwiGLU, SwiGLUGrad
-from pallas_kernels.scaling import TensorScaling
 
 from . import sizes
 from .harness import Contender, Result, Work, gaussians, kernel_backend, side_by_side
@@ -41,7 +41,7 @@ def gemm(small: bool) -> Iterator[Result]:
         def ours(backend: Any, a_block: Block, b_block: Block, promote: bool) -> Contender:
             def multiply(_: Any, data: list[Array], scales: dict[Block, list[Array]]) -> Array:
                 a, b = QArray(data[0], scales[a_block][0], a_block), QArray(data[1], scales[b_block][1], b_block)
-                return backend.gemm(a, b, out_dtype=BF16, promote=promote)
+                return backend.gemm(Gemm.of(a, b, out_dtype=BF16, promote=promote), a, b)
 
             return Contender(multiply, inputs)
 
@@ -96,15 +96,16 @@ def quantize(small: bool) -> Iterator[Result]:
         }
         return sources, jnp.float32(0.0123)
 
+    per_tensor = QuantSpec(jnp.dtype(E4M3), PER_TENSOR, pow2=False, delay=Delay(margin=0, algo="max", rescale=True))
+
     def cast(prologue: Any, scale: Array, count: bool = False) -> Any:
-        return backend.quantize(prologue, E4M3, scale, scale, count=count)
+        return backend.cast(Cast(spec=per_tensor, count=count), prologue, scales=[scale.reshape(1, 1)] * 2)
 
     def with_own_scale(guess: float | None, prologue: Any, _: Array) -> Any:
-        wanted = TensorCast(TensorScaling(jnp.dtype(E4M3), pow2=False, rescale=True), True, True, count=False)
-        return backend.quantize_tensor(prologue, wanted, None, None if guess is None else jnp.float32(guess))
+        return backend.cast(Cast(spec=per_tensor), prologue, guess=None if guess is None else jnp.float32(guess))
 
     def blocks(prologue: Any, _: Array) -> Any:
-        return backend.quantize_blocks(prologue, E4M3, BLOCK_1X128, rowwise=True, columnwise=True, count=False)
+        return backend.cast(Cast(spec=QuantSpec(jnp.dtype(E4M3), BLOCK_1X128, pow2=True)), prologue)
 
     # The prologue, what is done with it, and the bytes that must move for each of the m × n elements.
     passes: dict[str, tuple[str, Callable[..., Any], int]] = {
@@ -113,7 +114,7 @@ def quantize(small: bool) -> Iterator[Result]:
         "rescale, not needed": ("bf16", functools.partial(with_own_scale, 8), 4),
         "rescale, needed": ("bf16", functools.partial(with_own_scale, 1), 8),
         "amax and cast": ("bf16", functools.partial(with_own_scale, None), 6),
-        "amax": ("bf16", lambda prologue, _: backend.amax(prologue), 2),
+        "amax": ("bf16", lambda prologue, _: backend.tensor_amax(prologue), 2),
         "with counts": ("bf16", functools.partial(cast, count=True), 4),
         "blocks": ("bf16", blocks, 4),
         "blocks, aligning groups": ("aligned", blocks, 4),

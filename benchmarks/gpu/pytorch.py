@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fp8jax._backends.timing import seconds_each
+from fp8jax._perf.timing import seconds_each
 
 from . import sizes
 from .harness import MissingError, Result

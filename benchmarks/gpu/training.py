@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from fp8jax._backends.gemm_search import attempt
-from fp8jax._backends.timing import seconds_each
+from fp8jax._perf.timing import seconds_each
 from train.config import Config, DataConfig, GuardConfig, ModelConfig, PrecisionConfig
 from train.data.batch import Batch
 from train.models.costs import flops_per_token

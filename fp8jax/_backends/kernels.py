@@ -2,200 +2,158 @@
 
 import abc
 import dataclasses
-import functools
-from typing import Any, ClassVar
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR, SCALE_BLOCK, Block
-from pallas_kernels.plans import (
-    BLOCK_1X128,
-    BLOCK_128X128,
-    TILE,
-    CastPlan,
-    CastResults,
-    GemmPlan,
-    GemmScales,
-    Redo,
-    Tiles,
-    whole_tiles_of,
-)
+from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, TILE, CastPlan, CastResults, GemmPlan, GemmScales, Tiles
 from pallas_kernels.prologues import Aligned, Plain, Prologue, RMSNorm, SwiGLU, SwiGLUGrad
 
+from .._gpus import tuning
 from .._quant import formats
 from .._quant.blocks import spread
-from .._quant.qarray import QArray, Quantized
-from . import cublaslt, tuning
-from .call import Call
-from .per_tensor import TensorCast, in_passes
-from .variants import CUBLASLT, Gemm
+from .._quant.descriptors import Cast, Gemm
+from .._quant.operand import Operand
+from .._quant.qarray import QArray
+from .base import Backend, Request
 
 _BLOCKS = (PER_TENSOR, PER_ROW, BLOCK_1X128, BLOCK_128X128)
 _HIGH_PRECISION = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
 
-@dataclasses.dataclass(frozen=True)
-class KernelBackend(abc.ABC):
-    """The methods of the `xla` backend, for matrices of any shape that is not empty."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KernelBackend(Backend):
+    """It takes matrices of any shape that is not empty."""
 
-    interpret: bool
     device_kind: str
-    name: ClassVar[str]
 
     @abc.abstractmethod
     def why_not_here(self) -> str | None:
         """Why this device or this JAX cannot run the kernels."""
 
     @abc.abstractmethod
-    def candidate_tiles(self, m: int, n: int) -> list[Tiles]:
-        """The ways to cut up a result of whole tiles. The first is the default."""
+    def candidates(self, gemm: Gemm) -> list[Tiles]:
+        """The ways to run this GEMM. The first is the default."""
 
     @abc.abstractmethod
-    def run_cast(
-        self, prologue: Prologue, scales: dict[int, Array], redo: Redo | None, plan: CastPlan
-    ) -> CastResults: ...
+    def launch_cast(self, source: Prologue, scales: dict[int, Array], plan: CastPlan) -> CastResults: ...
 
     @abc.abstractmethod
-    def run_gemm(self, *arrays: Array, plan: GemmPlan) -> Array: ...
+    def launch_gemm(self, *arrays: Array, plan: GemmPlan) -> Array: ...
 
-    def why_not(self, call: Call) -> str | None:
+    def why_not(self, request: Request) -> str | None:
         if reason := self.why_not_here():
             return reason
-        if call.groups and not hasattr(self, "gemm_along_m"):
-            return "it has no grouped GEMM"
-        for dtype in map(jnp.dtype, call.dtypes):
-            if dtype not in formats.HOPPER_DTYPES:
-                return f"NVIDIA's tensor cores have no {dtype.name}"
-        for block in call.blocks:
-            if block not in _BLOCKS:
-                return f"its kernels scale by tensor, row, 1×128 or 128×128, not by {block[0]}×{block[1]}"
-        for dtype in map(jnp.dtype, call.high_precision_dtypes):
+        for spec in request.specs:
+            if spec.dtype not in formats.HOPPER_DTYPES:
+                return f"NVIDIA's tensor cores have no {spec.dtype.name}"
+            if spec.block not in _BLOCKS:
+                return f"its kernels scale by tensor, row, 1×128 or 128×128, not by {spec.block[0]}×{spec.block[1]}"
+        for dtype in request.dtypes:
             if dtype not in _HIGH_PRECISION:
                 return f"its kernels read and write float32, bfloat16 and float16, not {dtype.name}"
         return None
 
-    def amax(self, prologue: Prologue) -> Array:
-        return _amax(self.run_cast(self.tiled(prologue), {}, None, CastPlan(PER_TENSOR)))
+    def amax(self, source: Prologue, *blocks: Block) -> list[Array]:
+        if blocks == (PER_TENSOR,):
+            statistics = self.launch_cast(self._padded(source), {}, CastPlan(block=PER_TENSOR)).statistics
+            return [formats.amax(statistics[0]).reshape(1, 1)]
+        of_tiles = self.launch_cast(self._padded(source), {}, CastPlan(block=PER_ROW, columnwise=True)).blocks
+        amaxes = []
+        for side, block in enumerate(blocks):
+            of_rows = formats.amax(of_tiles[side], 0)[:, None] if block == PER_ROW else of_tiles[side].T
+            amaxes.append(of_rows[: source.shape[side]])
+        return amaxes
 
-    def axis_amax(self, prologue: Prologue) -> tuple[Array, Array]:
-        found = self.run_cast(self.tiled(prologue), {}, None, CastPlan(PER_ROW, columnwise=True)).blocks
-        m, n = prologue.shape
-        return formats.amax(found[0], 0)[:m, None], formats.amax(found[1], 0)[:n, None]
+    def tuned_tiles(self, gemm: Gemm) -> Tiles | None:
+        return tuning.tuned_tiles(tuning.gemm_key(self.name, gemm), self.candidates(gemm), self.device_kind)
 
-    def quantize(
-        self, prologue: Prologue, dtype: DTypeLike, scale: Array | None, scale_t: Array | None, *, count: bool
-    ) -> Quantized:
-        return self._cast(prologue, dtype, {side: s for side, s in enumerate((scale, scale_t)) if s is not None}, count)
+    def _cast_with(self, cast: Cast, source: Prologue, scales: Sequence[Array]) -> Operand:
+        plan = plan_of(cast, PER_TENSOR if cast.blocks[0] == PER_TENSOR else PER_ROW)
 
-    def requantize(
-        self, first: Quantized, needed: Array, prologue: Prologue, dtype: DTypeLike, scale: Array
-    ) -> Quantized:
-        copies = (first.rowwise, first.columnwise)
-        data = {
-            side: padded(copy.data, 0, 1) if side else self.pad_rows(padded(copy.data, 1))
-            for side, copy in enumerate(copies)
-            if copy is not None
-        }
-        redo = needed.astype(jnp.int32).reshape(1), data
-        second = self._cast(prologue, dtype, dict.fromkeys(data, scale), first.counts is not None, redo)
-        if first.counts is not None and second.counts is not None:
-            second = second._replace(counts=jnp.where(needed, second.counts, first.counts))
-        return second._replace(amax=first.amax)
+        def laid_out(side: int) -> Array:
+            if plan.block == PER_TENSOR:
+                return scales[side].reshape(1)
+            if cast.blocks[side] == BLOCK_1X128:
+                return pad_to_tiles(scales[side].T, 1, value=1)
+            return pad_to_tiles(jnp.broadcast_to(scales[side][:, 0], source.shape[side]), 0, value=1)
 
-    def quantize_tensor(
-        self, prologue: Prologue, cast: TensorCast, amax: Array | None, guess: Array | None
-    ) -> Quantized:
-        return in_passes(self, prologue, cast, amax, guess)
+        results = self.launch_cast(self._padded(source), {side: laid_out(side) for side in plan.orientations}, plan)
+        return operand_of(results, cast, source, scales)
 
-    def quantize_blocks(
-        self, prologue: Prologue, dtype: DTypeLike, block: Block, *, rowwise: bool, columnwise: bool, count: bool
-    ) -> Quantized:
-        plan = CastPlan(block, jnp.dtype(dtype), rowwise, columnwise, count)
-        results = self.run_cast(self.tiled(prologue), {}, None, plan)
-        # Scales stay in the kernel's layout from here to the GEMM: XLA cancels this transpose against that one.
-        scales = {side: found.T[: prologue.shape[side] : block[0]] for side, found in results.blocks.items()}
-        return quantized(results, prologue.shape, scales, plan)
+    def _cast_blocks(self, cast: Cast, source: Prologue) -> Operand:
+        results = self.launch_cast(self._padded(source), {}, plan_of(cast, cast.spec.block))
+        # Scales stay in the kernel's layout until the GEMM: XLA cancels this transpose against that in `gemm_scales`.
+        scales = {side: x.T[: source.shape[side] : cast.spec.block[0]] for side, x in results.blocks.items()}
+        return operand_of(results, cast, source, scales)
 
-    def gemm(self, a: QArray, b: QArray, *, out_dtype: DTypeLike, promote: bool, tiles: Tiles | None = None) -> Array:
-        problem = Gemm.of(a, b, out_dtype, promote)
-        if tiles is None:
-            tiles = tuning.tuned_tiles(self.name, problem, self.candidates(problem), self.device_kind)
-        if tiles == CUBLASLT:
-            return cublaslt.gemm(a, b, problem, functools.partial(self._gemm, problem, self.candidates(problem)[0]))
-        return self._gemm(problem, tiles, a, b)
+    def _product(self, gemm: Gemm, a: QArray, b: QArray, offsets: Array | None, tiles: Tiles | None) -> Array:
+        data = self._pad_rows(pad_to_tiles(a.data, 1)), pad_to_tiles(b.data, 0, 1)
+        y = self.launch_gemm(*data, *gemm_scales(gemm.scales, a, b), plan=self._gemm_plan(gemm, tiles))
+        return y[: gemm.m, : gemm.n]
 
-    def candidates(self, gemm: Gemm) -> list[Tiles]:
-        """The first is used unless the tuning table names another."""
-        return self.candidate_tiles(whole_tiles_of(gemm.m), whole_tiles_of(gemm.n))
+    def _gemm_plan(self, gemm: Gemm, tiles: Tiles | None) -> GemmPlan:
+        tiles = tiles or self.tuned_tiles(gemm) or self.candidates(gemm)[0]
+        return GemmPlan(scales=gemm.scales, promote=gemm.promote, out_dtype=gemm.out_dtype, tiles=tiles)
 
-    def pad_rows(self, x: Array) -> Array:
-        """To a number that the kernels can read."""
-        return padded(x, 0)
+    def _pad_rows(self, x: Array) -> Array:
+        """Pads to a number of rows that the kernels can read."""
+        return pad_to_tiles(x, 0)
 
-    def tiled(self, prologue: Prologue) -> Prologue:
-        """`prologue` with zeros below it and to its right."""
-        if isinstance(prologue, Aligned):
-            return dataclasses.replace(prologue, x=padded(prologue.x, 1))
-        if isinstance(prologue, RMSNorm):
-            return RMSNorm(self.pad_rows(padded(prologue.x, 1)), padded(prologue.gain, 1), padded(prologue.inv_rms, 0))
-        if isinstance(prologue, SwiGLU) and prologue.shape[1] % TILE == 0:
-            stash_scale = None if prologue.gate_up_scale is None else padded(prologue.gate_up_scale, 0)
-            return dataclasses.replace(prologue, gate_up=self.pad_rows(prologue.gate_up), gate_up_scale=stash_scale)
-        if isinstance(prologue, SwiGLUGrad) and isinstance(forward := self.tiled(prologue.forward), SwiGLU):
-            return SwiGLUGrad(forward, self.pad_rows(prologue.grad))
-        # That leaves a SwiGLU whose second half starts in the middle of a tile, which XLA computes.
-        return Plain(self.pad_rows(padded(prologue.value(), 1)))
-
-    def _gemm(self, gemm: Gemm, tiles: Tiles, a: QArray, b: QArray) -> Array:
-        lhs = self.pad_rows(padded(a.data, 1))
-        plan = GemmPlan(gemm.scales, gemm.promote, gemm.out_dtype, tiles)
-        return self.run_gemm(lhs, padded(b.data, 0, 1), *gemm_scales(gemm.scales, a, b), plan=plan)[: gemm.m, : gemm.n]
-
-    def _cast(
-        self, prologue: Prologue, dtype: DTypeLike, scales: dict[int, Array], count: bool, redo: Redo | None = None
-    ) -> Quantized:
-        block = PER_ROW if any(scale.ndim for scale in scales.values()) else PER_TENSOR
-        plan = CastPlan(block, jnp.dtype(dtype), 0 in scales, 1 in scales, count)
-        flat = {side: padded(s[:, 0], 0, value=1) if s.ndim else s.reshape(1) for side, s in scales.items()}
-        results = self.run_cast(self.tiled(prologue), flat, redo, plan)
-        return quantized(results, prologue.shape, {side: s.reshape(-1, 1) for side, s in scales.items()}, plan)
+    def _padded(self, source: Prologue) -> Prologue:
+        """`source` with zeros below it and to its right."""
+        if isinstance(source, Aligned):
+            return dataclasses.replace(source, x=pad_to_tiles(source.x, 1))
+        if isinstance(source, RMSNorm):
+            x = self._pad_rows(pad_to_tiles(source.x, 1))
+            return RMSNorm(x=x, gain=pad_to_tiles(source.gain, 1), inv_rms=pad_to_tiles(source.inv_rms, 0))
+        if isinstance(source, SwiGLU) and source.shape[1] % TILE == 0:
+            scale = None if source.gate_up_scale is None else pad_to_tiles(source.gate_up_scale, 0)
+            return dataclasses.replace(source, gate_up=self._pad_rows(source.gate_up), gate_up_scale=scale)
+        if isinstance(source, SwiGLUGrad) and isinstance(forward := self._padded(source.forward), SwiGLU):
+            return SwiGLUGrad(forward=forward, grad=self._pad_rows(source.grad))
+        # XLA computes a SwiGLU whose second half starts in the middle of a tile.
+        return Plain(self._pad_rows(pad_to_tiles(source.value(), 1)))
 
 
-def padded(x: Array, *axes: int, value: int = 0, multiple: int = TILE) -> Array:
-    padding = [(0, -length % multiple if axis in axes else 0) for axis, length in enumerate(x.shape)]
+def pad_to_tiles(x: Array, *axes: int, value: int = 0, tile: int = TILE) -> Array:
+    padding = [(0, -length % tile if axis in axes else 0) for axis, length in enumerate(x.shape)]
     return jnp.pad(x, padding, constant_values=jnp.asarray(value, x.dtype)) if any(map(max, padding)) else x
 
 
-def _amax(results: CastResults) -> Array:
-    return formats.amax(results.statistics[0])
+def plan_of(cast: Cast, block: Block) -> CastPlan:
+    dtype = jnp.dtype(cast.spec.dtype)
+    return CastPlan(block=block, dtype=dtype, rowwise=cast.rowwise, columnwise=cast.columnwise, count=cast.count)
 
 
-def copies_of(
-    results: CastResults, shape: tuple[int, ...], scales: dict[int, Array], plan: CastPlan
-) -> tuple[QArray | None, QArray | None]:
+def operand_of(
+    results: CastResults, cast: Cast, source: Prologue, scales: Sequence[Array] | dict[int, Array]
+) -> Operand:
+    """What a cast kernel wrote, without its padding, and with the statistics of its tiles added up."""
+    shape, statistics = source.shape, results.statistics
     copies = {
-        side: QArray(data[: shape[side], : shape[1 - side]], scales[side], plan.block)
+        side: QArray(data[: shape[side], : shape[1 - side]], scales[side], cast.blocks[side])
         for side, data in results.data.items()
     }
-    return copies.get(0), copies.get(1)
-
-
-def quantized(results: CastResults, shape: tuple[int, ...], scales: dict[int, Array], plan: CastPlan) -> Quantized:
-    amax: Any = None if results.statistics is None else _amax(results)
-    counts = None if results.statistics is None or not plan.count else results.statistics[1:].sum(1)
-    return Quantized(*copies_of(results, shape, scales, plan), amax, counts)
+    return Operand(
+        rowwise=copies.get(0),
+        columnwise=copies.get(1),
+        amax=None if statistics is None else formats.amax(statistics[0]),
+        counts=statistics[1:].sum(1) if cast.count and statistics is not None else None,
+    )
 
 
 def gemm_scales(layout: GemmScales, a: QArray, b: QArray) -> tuple[Array, Array]:
+    """The scales of both operands, as the GEMM kernels read them."""
     if layout is GemmScales.TENSOR:
         return a.scale.reshape(1), b.scale.reshape(1)
     steps = -(-a.data.shape[1] // SCALE_BLOCK) if layout.along_k else 1
 
     def by_step(x: QArray) -> Array:
         shape = x.data.shape[0], steps
-        return padded(jnp.broadcast_to(spread(x.scale, (x.block[0], 1), shape), shape).T, 1)
+        return pad_to_tiles(jnp.broadcast_to(spread(x.scale, (x.block[0], 1), shape), shape).T, 1)
 
     if layout is GemmScales.ROW:
         return by_step(a)[0], by_step(b)[0]

@@ -1,136 +1,162 @@
-"""The backend on our Mosaic GPU kernels."""
+"""The backend on our Mosaic GPU kernels. They are imported when first used, since older releases of JAX cannot."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, ClassVar
+from typing import ClassVar, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
-from pallas_kernels.blocks import PER_ROW, PER_TENSOR
-from pallas_kernels.plans import BLOCK_1X128, TILE, TMA_ROWS, CastPlan, CastResults, GemmPlan, Redo, Tiles, cast_grid
-from pallas_kernels.prologues import Prologue
+from pallas_kernels.blocks import GROUP_ROWS, PER_TENSOR
+from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUGradAmax
+from pallas_kernels.plans import TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
+from pallas_kernels.prologues import Prologue, round_to
 
+from .._gpus.candidates import CUBLASLT, mosaic_candidates
+from .._gpus.target import compute_capability, sm_count
 from .._quant import formats
+from .._quant.descriptors import Cast, Gemm
 from .._quant.launches import sum_rows
-from .._quant.qarray import QArray, Quantized
-from . import gpus, mosaic_grouped
-from .kernels import KernelBackend, copies_of, padded, quantized
-from .per_tensor import TensorCast
-from .variants import VARIANTS, Gemm, stages_for
+from .._quant.operand import Operand
+from .._quant.qarray import QArray
+from . import cublaslt, mosaic_attention
+from .base import AllReduce, Product
+from .kernels import KernelBackend, gemm_scales, operand_of, pad_to_tiles, plan_of
+from .xla_attention import Attended, Attention, AttentionGradients, Masks
 
 _INTERPRETED_SMS = 2
 _FEW_TILES = 128  # Up to here, every CTA of a cast reads all the tiles' amaxes: one for each thread.
-_NARROW_TILE_COST = 0.6  # of a wide tile's time: half the work, with more traffic for each operation
+_MOST_COUNTED = 2**31  # `settle` adds up its counts as int32.
 
 
-@dataclasses.dataclass(frozen=True)
+class _Machine(TypedDict):
+    sms: int
+    interpret: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Mosaic(KernelBackend):
     name: ClassVar[str] = "mosaic"
 
     def why_not_here(self) -> str | None:
         if jax.__version_info__ < (0, 11, 2):
             return f"Mosaic GPU kernels need JAX 0.11.2 or newer, and so Python 3.12; this is JAX {jax.__version__}"
-        if not self.interpret and gpus.compute_capability(self.device_kind) != "9.0":
+        if not self.interpret and compute_capability(self.device_kind) != "9.0":
             return f"its kernels need a Hopper GPU (H100, H200), and this is {self.device_kind}"
         return None
 
-    @property
-    def _sms(self) -> int:
-        return _INTERPRETED_SMS if self.interpret else gpus.sm_count(self.device_kind)
-
-    @property
-    def machine(self) -> dict[str, Any]:
-        return {"sms": self._sms, "interpret": self.interpret}
-
-    def candidate_tiles(self, m: int, n: int) -> list[Tiles]:
-        def waves(tiles: Tiles) -> float:
-            rounds = -(-(m // TILE) * (n // tiles.columns) // self._sms)
-            return rounds * (_NARROW_TILE_COST if tiles.columns == TILE else 1)
-
-        fitting = [
-            Tiles(columns, stages_for(TILE, columns), cluster, group)
-            for columns in (2 * TILE, TILE)
-            for cluster, group in ((2, 8), (2, 4), (2, 16), (1, 16))
-            if n % columns == 0 and m % (TILE * cluster) == 0
-        ]
-        return sorted(fitting, key=waves)
-
     def candidates(self, gemm: Gemm) -> list[Tiles]:
-        plain = super().candidates(gemm)
-        return plain + [tiles for variant in VARIANTS.values() for tiles in variant(gemm, plain)]
+        return mosaic_candidates(gemm, self._machine["sms"])
 
-    def pad_rows(self, x: Array) -> Array:
-        return x if len(x) <= TMA_ROWS else padded(x, 0, multiple=TMA_ROWS)
-
-    def run_cast(self, prologue: Prologue, scales: dict[int, Array], redo: Redo | None, plan: CastPlan) -> CastResults:
+    def launch_cast(self, source: Prologue, scales: dict[int, Array], plan: CastPlan) -> CastResults:
         from pallas_kernels.mosaic.quantize import quantize
 
-        return _of_tiles(quantize(prologue, scales, redo, plan=plan, **self.machine), prologue)
+        return _unpadded(quantize(source, scales, plan=plan, **self._machine), source)
 
-    def quantize_tensor(
-        self, prologue: Prologue, cast: TensorCast, amax: Array | None, guess: Array | None
-    ) -> Quantized:
-        """The kernels work the scale out themselves, so that little or nothing is launched between them."""
+    def launch_gemm(self, *arrays: Array, plan: GemmPlan) -> Array:
+        from pallas_kernels.mosaic.gemm import gemm
+
+        return gemm(*arrays, plan=plan, **self._machine)
+
+    def gemm(
+        self,
+        gemm: Gemm,
+        a: QArray,
+        b: QArray,
+        offsets: Array | None = None,
+        epilogue: FusedEpilogue | None = None,
+        *,
+        tiles: Tiles | None = None,
+    ) -> Product:
+        """An epilogue is fused only where `tiles` or the tuning table says how. Elsewhere it is a second pass."""
+        if epilogue is None or not (tiles := tiles or self.tuned_tiles(gemm)):
+            return super().gemm(gemm, a, b, offsets, epilogue, tiles=tiles)
+        from pallas_kernels.mosaic.gemm import fused_gemm
+
+        if isinstance(epilogue, SwiGLUGradAmax):
+            epilogue = dataclasses.replace(epilogue, gate_up=self._pad_rows(epilogue.gate_up))
+        arrays = self._pad_rows(pad_to_tiles(a.data, 1)), pad_to_tiles(b.data, 1), *gemm_scales(gemm.scales, a, b)
+        results = fused_gemm(epilogue, *arrays, plan=self._gemm_plan(gemm, tiles), **self._machine)
+        if isinstance(epilogue, Accumulate):
+            return results
+        # Rounding keeps the order of values, so only the largest needs it.
+        return results[0][: gemm.m], round_to(formats.amax(results[1]), gemm.out_dtype).astype(jnp.float32)
+
+    def attention(self, attention: Attention, q: Array, k: QArray, v: QArray, masks: Masks) -> Attended:
+        return mosaic_attention.forward(attention, q, k, v, self.interpret)
+
+    def attention_gradients(
+        self, attention: Attention, attended: Attended, k: QArray, v: QArray, masks: Masks, dy: Array
+    ) -> AttentionGradients:
+        return mosaic_attention.backward(attention, attended, k, v, dy, self.interpret)
+
+    @property
+    def _machine(self) -> _Machine:
+        return {"sms": _INTERPRETED_SMS if self.interpret else sm_count(self.device_kind), "interpret": self.interpret}
+
+    def _pad_rows(self, x: Array) -> Array:
+        return x if len(x) <= TMA_ROWS else pad_to_tiles(x, 0, tile=TMA_ROWS)
+
+    def _cast_tensor(
+        self, cast: Cast, source: Prologue, amax: Array | None, guess: Array | None, all_reduce: AllReduce | None
+    ) -> Operand:
+        """The kernels compute the scale themselves, so that XLA launches little or nothing between them."""
         from pallas_kernels.mosaic import per_tensor
         from pallas_kernels.mosaic.quantize import quantize
 
-        if math.prod(prologue.shape) >= 2**31:  # The counts are added as int32.
-            return super().quantize_tensor(prologue, cast, amax, guess)
-        tiled, guess = self.tiled(prologue), None if guess is None else guess.reshape(1)
-        plan = CastPlan(PER_TENSOR, cast.scaling.dtype, cast.rowwise, cast.columnwise, cast.count)
-        options = {"plan": plan, "scaling": cast.scaling, **self.machine}
+        padded, guess = self._padded(source), None if guess is None else guess.reshape(1)
+        options = {"plan": plan_of(cast, PER_TENSOR), "scaling": cast.scaling, **self._machine}
 
-        def amaxes(found: CastResults, most: float) -> Array:
-            if cast.agree is None and found.statistics.shape[1] <= most:
-                return found.statistics
-            amax = formats.amax(_of_tiles(found, tiled).statistics[0])
-            return (cast.agree(amax) if cast.agree else amax).reshape(1)
+        def amaxes(earlier: CastResults, most_tiles: float) -> Array:
+            """What the next kernel reads: the amax of each tile, or the amax of all shards."""
+            if all_reduce is None and earlier.statistics.shape[1] <= most_tiles:
+                return earlier.statistics
+            amax = formats.amax(_unpadded(earlier, padded).statistics[0])
+            return (all_reduce(amax) if all_reduce else amax).reshape(1)
 
-        if amax is None and guess is not None:
-            first, summary = per_tensor.quantize(tiled, None, guess, **options)
-            results, summary = per_tensor.settle(tiled, amaxes(first, math.inf), guess, first, summary, **options)
+        if amax is None and guess is not None and math.prod(source.shape) < _MOST_COUNTED:
+            first, summary = per_tensor.quantize(padded, None, guess, **options)
+            results, summary = per_tensor.settle(padded, amaxes(first, math.inf), guess, first, summary, **options)
             counts = None if summary.counts is None else summary.counts.astype(jnp.float32)
         else:
             if amax is None:
-                known = amaxes(quantize(tiled, {}, None, plan=CastPlan(PER_TENSOR), **self.machine), _FEW_TILES)
-            else:
-                known = amax.reshape(1)
-            results, summary = per_tensor.quantize(tiled, known, guess, **options)
-            counts = sum_rows(_of_tiles(results, tiled).statistics[1:]) if cast.count else None
-        scales = dict.fromkeys(plan.orientations, summary.scale.reshape(1, 1))
-        return Quantized(*copies_of(results, prologue.shape, scales, plan), summary.amax.reshape(()), counts)
+                amax = amaxes(quantize(padded, {}, plan=CastPlan(block=PER_TENSOR), **self._machine), _FEW_TILES)
+            results, summary = per_tensor.quantize(padded, jnp.atleast_1d(amax), guess, **options)
+            counts = sum_rows(_unpadded(results, padded).statistics[1:]) if cast.count else None
+        copies = operand_of(results._replace(statistics=None), cast, source, [summary.scale.reshape(1, 1)] * 2)
+        return dataclasses.replace(copies, amax=summary.amax.reshape(()), counts=counts)
 
-    def run_gemm(self, *arrays: Array, plan: GemmPlan) -> Array:
-        from pallas_kernels.mosaic.gemm import gemm
+    def _product(self, gemm: Gemm, a: QArray, b: QArray, offsets: Array | None, tiles: Tiles | None) -> Array:
+        plan = self._gemm_plan(gemm, tiles)
+        if offsets is not None:
+            return (self._along_k if gemm.groups_along_k else self._along_m)(plan, a, b, offsets)
+        if plan.tiles == CUBLASLT:
+            default = functools.partial(self._product, gemm, offsets=None, tiles=self.candidates(gemm)[0])
+            return cublaslt.product(gemm, a, b, default)
+        return super()._product(gemm, a, b, None, plan.tiles)
 
-        return gemm(*arrays, plan=plan, **self.machine)
+    def _along_m(self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array) -> Array:
+        from pallas_kernels.mosaic.grouped_gemm import along_m
 
-    def tile_amax(self, prologue: Prologue) -> tuple[Array, Array]:
-        found = self.run_cast(self.tiled(prologue), {}, None, CastPlan(PER_ROW, columnwise=True)).blocks
-        return formats.amax(found[0], 0)[:, None], found[1].T[: prologue.shape[1]]
+        a_scale, b_scale = jax.vmap(lambda b: gemm_scales(plan.scales, a, b), out_axes=(None, 0))(b)
+        arrays = pad_to_tiles(a.data, 1)[None], pad_to_tiles(b.data, 1, 2), a_scale[None], b_scale
+        return along_m(offsets, *arrays, plan=plan, **self._machine)[:, : b.shape[1]]
 
-    def quantize_tiles(
-        self, prologue: Prologue, dtype: DTypeLike, scale: Array | None, scale_t: Array | None, *, count: bool
-    ) -> Quantized:
-        scales = {side: given for side, given in enumerate((scale, scale_t)) if given is not None}
-        plan = CastPlan(PER_ROW, jnp.dtype(dtype), 0 in scales, 1 in scales, count)
-        laid_out = {side: padded(given.T, 1, value=1) if side else given[:, 0] for side, given in scales.items()}
-        made = quantized(self.run_cast(self.tiled(prologue), laid_out, None, plan), prologue.shape, scales, plan)
-        return made._replace(columnwise=made.columnwise and dataclasses.replace(made.columnwise, block=BLOCK_1X128))
+    def _along_k(self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array) -> Array:
+        from pallas_kernels.mosaic.grouped_gemm import along_k
 
-    def gemm_along_m(self, a: QArray, b: QArray, offsets: Array, *, out_dtype: DTypeLike, promote: bool) -> Array:
-        return mosaic_grouped.along_m(a, b, offsets, out_dtype, promote, **self.machine)
-
-    def gemm_along_k(
-        self, a: QArray, b: QArray, offsets: Array, *, out_dtype: DTypeLike, promote: bool, per_group: bool
-    ) -> Array:
-        return mosaic_grouped.along_k(a, b, offsets, out_dtype, promote, per_group, **self.machine)
+        if plan.scales is GemmScales.ROW and a.block != PER_TENSOR:
+            # All tiles of a group have the same scales, so the epilogue applies those of its first tile.
+            scales = [pad_to_tiles(x.scale.T.at[offsets[:-1] // GROUP_ROWS].get(mode="clip"), 1) for x in (a, b)]
+        else:
+            scales = [scale[None] for scale in gemm_scales(plan.scales, a, b)]
+        arrays = pad_to_tiles(a.data, 0)[None], pad_to_tiles(b.data, 0)[None], *scales
+        return along_k(offsets, *arrays, plan=plan, **self._machine)[:, : a.shape[0], : b.shape[0]]
 
 
-def _of_tiles(results: CastResults, prologue: Prologue) -> CastResults:
-    """Without the padding of its statistics."""
-    tiles = math.prod(cast_grid(prologue))
+def _unpadded(results: CastResults, source: Prologue) -> CastResults:
+    """`results` with one column of statistics for each tile."""
+    tiles = math.prod(cast_grid(source))
     return results if results.statistics is None else results._replace(statistics=results.statistics[:, :tiles])

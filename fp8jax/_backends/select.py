@@ -1,86 +1,24 @@
-"""Which backend takes a call, and why."""
+"""Which backend takes a request, and why."""
 
-import dataclasses
-import functools
-import re
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import WHOLE, Block
 
+from .._gpus import tuning
+from .._gpus.target import Target
+from .._gpus.tuning import warn_once
 from .._quant.formats import E5M2, HOPPER_DTYPES
-from . import Backend, blackwell
-from .call import Call
-from .gpus import compute_capability
+from . import blackwell, check
+from .base import Backend, Request
+from .kernels import KernelBackend
+from .mosaic import Mosaic
+from .triton import Triton
 from .xla import Xla
 
-KERNEL_BACKENDS = ("mosaic", "triton")
-NAMES = ("auto", *KERNEL_BACKENDS, "xla")
-_ALSO_FP8 = re.compile(r"\b(G?B[1-3]00|Blackwell|RTX 50\d0|MI3\d\d\w?)\b")  # beside Hopper and Ada
-_NO_FP8 = re.compile(r"\b(A\d+G?|[VP]100|T4|RTX [23]0\d0|MI[12]\d\d\w?)\b")
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """The kind of device that a call is compiled for. It need not be present."""
-
-    platform: str
-    device_kind: str
-
-
-def target_of(mesh: AbstractMesh, *operands: Any) -> Target:
-    device = mesh.abstract_device
-    if device is None:
-        placed = (
-            x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-        )
-        device = next((next(iter(x.devices())) for x in placed if x.committed), jax.default_device.value)
-    if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
-    return Target("gpu" if device.platform in ("cuda", "rocm") else device.platform, device.device_kind)
-
-
-def named_target(name: str) -> Target:
-    """A device by the name that people use, such as "h100", or by JAX's `device_kind`."""
-    if name.strip().lower() == "cpu":
-        return Target("cpu", "cpu")
-    kind = name.strip() if re.match(r"\s*(NVIDIA|AMD|Tesla) ", name) else f"NVIDIA {name.strip().upper()}"
-    if not (_has_fp8(Target("gpu", kind)) or _NO_FP8.search(kind)):
-        raise ValueError(f"Unknown target {name!r}. Use cpu, or a GPU's name such as h100, h200, l40s, a100 or b200.")
-    return Target("gpu", kind)
-
-
-def target_of_lowering(module: Any, traced_for: Target) -> Target:
-    """While a function is traced, nothing tells of devices that are named only in its `in_shardings`."""
-    platform = "gpu" if module.platforms[0] in ("cuda", "rocm") else module.platforms[0]
-    if platform == traced_for.platform:
-        return traced_for
-    is_known = module.backend is not None and module.backend.platform != "cpu"
-    return Target(platform, module.backend.devices()[0].device_kind if is_known else platform)
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What an equation holds of its backend, which is chosen when it is lowered."""
-
-    name: str
-    call: Call
-    target: Target
-    obstacle: str | None = None
-
-    def choose(self, target: Target, obstacle: str | None = None, quiet: bool = False) -> tuple[Backend, str]:
-        backend, why = choose(self.name, self.call, target, self.obstacle or obstacle)
-        if not quiet and getattr(backend, "interpret", False):
-            slow = f"On a CPU the {backend.name} backend runs in Pallas's interpreter, which is slow."
-            _warn_once(f"{slow} backend='auto' is not.")
-        elif not quiet and self.name == "auto" and target.platform == "gpu":
-            _warn_if_no_kernels(target)
-        return backend, why
+NAMES = ("auto", "mosaic", "triton", "xla")
 
 
 def checked_name(name: str) -> str:
@@ -89,62 +27,52 @@ def checked_name(name: str) -> str:
     return name.lower()
 
 
-def choose(name: str, call: Call, target: Target, obstacle: str | None) -> tuple[Backend, str]:
-    """The backend and the reason for it. `obstacle` is a reason that holds against all kernels."""
-    xla = Xla(target.platform == "gpu", None if blackwell.why_not_here(target.device_kind) else call.scaled_dot)
+def kernel_backends(target: Target) -> dict[str, KernelBackend]:
+    """By name, in the order in which `auto` tries them."""
+    interpret = target.platform == "cpu"
+    return {kind.name: kind(interpret=interpret, device_kind=target.device_kind) for kind in (Mosaic, Triton)}
+
+
+def choose(request: Request) -> tuple[Backend, str]:
+    """The backend, and the reason for it."""
+    name, target, xla = request.backend, request.target, _xla(request)
     if name == "xla":
         return xla, "asked for by name"
     if name != "auto":
-        backend = _kernels(name, target)
-        if reason := obstacle or backend.why_not(call):
+        backend = kernel_backends(target)[name]
+        if reason := request.obstacle or backend.why_not(request):
             raise ValueError(f"The {name} backend cannot take this call: {reason.rstrip('.')}. Use backend='auto'.")
-        return backend, "asked for by name; interpreted on a CPU" if target.platform == "cpu" else "asked for by name"
+        return backend, "asked for by name; interpreted on a CPU" if backend.interpret else "asked for by name"
     if target.platform != "gpu":
         return xla, f"the kernels need an NVIDIA GPU, not {target.device_kind}"
-    if obstacle:
-        return xla, obstacle
-    return _fastest(call, target, xla)
+    if request.obstacle:
+        return xla, request.obstacle
 
-
-def _fastest(call: Call, target: Target, xla: Xla) -> tuple[Backend, str]:
-    from .tuning import preferred_backend
-
-    tuned = preferred_backend(call, target.device_kind)
+    tuned = tuning.tuned_backend(tuning.layer_key(request.scales, *request.shape, request.groups), target.device_kind)
+    backends: dict[str, Backend] = {**kernel_backends(target), "xla": xla}
     refusals = []
-    for name in dict.fromkeys([*([tuned] if tuned else []), *KERNEL_BACKENDS]):
-        backend = xla if name == "xla" else _kernels(name, target)
-        if reason := backend.why_not(call) or _fault(backend, call, target):
-            refusals.append(f"not {name}: {reason.rstrip('.')}")
-        else:
-            return backend, "; ".join(refusals) or ("fastest in the tuning table" if tuned else "the tuned path")
-    return xla, "; ".join(refusals)
+    for name in sorted(backends, key=lambda name: name != tuned):
+        if not (reason := backends[name].why_not(request) or _fault(backends[name], request)):
+            break
+        refusals.append(f"not {name}: {reason.rstrip('.')}")
+    return backends[name], "; ".join(refusals) or ("fastest in the tuning table" if tuned else "the tuned path")
 
 
-def _kernels(name: str, target: Target) -> Any:
-    if name == "mosaic":
-        from .mosaic import Mosaic
-
-        return Mosaic(target.platform == "cpu", target.device_kind)
-    from .triton import Triton
-
-    return Triton(target.platform == "cpu", target.device_kind)
-
-
-def _fault(backend: Backend, call: Call, target: Target) -> str | None:
-    """Checks a kernel family against `xla`, if the GPU is really here."""
-    if backend.name == "xla" or jax.local_devices()[0].device_kind != target.device_kind:
-        return None
-    from .selfcheck import differs_from_xla
-
-    difference = differs_from_xla(backend, call)
-    if difference:
-        warnings.warn(f"fp8jax does not use its {backend.name} kernels here: {difference}", stacklevel=2)
-    return difference
+def choose_and_warn(request: Request) -> Backend:
+    """The backend, with one warning for the process if it is slower than the user may expect."""
+    backend, _ = choose(request)
+    if backend.interpret:
+        warn_once(
+            f"On a CPU the {backend.name} backend runs in Pallas's interpreter, which is slow. backend='auto' is not."
+        )
+    elif request.backend == "auto" and request.target.platform == "gpu":
+        _warn_if_no_kernels(request.target)
+    return backend
 
 
-def emulation(backend: Backend, target: Target, operands: Sequence[tuple[Any, Block]]) -> str | None:
+def emulation(backend: Backend, target: Target, operands: Sequence[tuple[DTypeLike, Block]]) -> str | None:
     """Why a GEMM of operands with these dtypes and scale blocks stays off the FP8 tensor cores, if it does."""
-    if target.platform != "gpu" or not _has_fp8(target):
+    if target.platform != "gpu" or not target.has_fp8:
         return f"{target.device_kind} has no FP8 tensor cores, so the GEMM runs in 16 bits"
     if not isinstance(backend, Xla) or backend.scaled_dot is not None:
         return None
@@ -156,30 +84,36 @@ def emulation(backend: Backend, target: Target, operands: Sequence[tuple[Any, Bl
     return None
 
 
-def _has_fp8(target: Target) -> bool:
-    capability = compute_capability(target.device_kind)
-    return (
-        float(capability) >= 8.9
-        if capability and capability[0].isdigit()
-        else bool(_ALSO_FP8.search(target.device_kind))
-    )
+def _xla(request: Request) -> Xla:
+    target = request.target
+    is_native = not (request.groups or request.has_foreign_scales or blackwell.why_not_here(target.device_kind))
+    scaled_dot = blackwell.operand_dtype(request.specs) if is_native else None
+    return Xla(tensor_cores=target.platform == "gpu", scaled_dot=scaled_dot)
+
+
+def _fault(backend: Backend, request: Request) -> str | None:
+    """Checks the kernels against `xla` before their first use, if the GPU is really here."""
+    if not isinstance(backend, KernelBackend) or not request.target.is_present:
+        return None
+    if fault := check.fault_of(backend, request.kernels):
+        warn_once(f"fp8jax does not use its {backend.name} kernels here: {fault}")
+    return fault
 
 
 def _warn_if_no_kernels(target: Target) -> None:
-    reasons = [_kernels(name, target).why_not_here() for name in KERNEL_BACKENDS]
-    if all(reasons):
+    reasons = [backend.why_not_here() for backend in kernel_backends(target).values()]
+    if not all(reasons):
+        return
+    if not blackwell.why_not_here(target.device_kind):
+        expect = (
+            "Tensor and row scales use cuBLASLt's FP8 GEMM, and block scales the block-scaled tensor cores, with "
+            "unfused casts. None of it has been timed."
+        )
+    elif target.has_fp8:
         expect = (
             "Tensor and row scales use the vendor's FP8 GEMM, with unfused casts; block scales are emulated in 16 "
             "bits. Expect less gain than on an H100, and none from block scales."
-            if _has_fp8(target)
-            else "It has no FP8 tensor cores, so FP8 is emulated. Expect the same numerics, slower than BF16."
         )
-        if not blackwell.why_not_here(target.device_kind):
-            expect = "Tensor and row scales use cuBLASLt's FP8 GEMM, and block scales the block-scaled tensor cores, "
-            expect += "with unfused casts. None of it has been timed."
-        _warn_once(f"On {target.device_kind} fp8jax runs its xla backend, not its kernels: {reasons[0]}. {expect}")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    else:
+        expect = "It has no FP8 tensor cores, so FP8 is emulated. Expect the same numerics, slower than BF16."
+    warn_once(f"On {target.device_kind} fp8jax runs its xla backend, not its kernels: {reasons[0]}. {expect}")

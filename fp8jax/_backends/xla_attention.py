@@ -7,7 +7,7 @@ The backward pass is that of exact attention on the rounded queries, keys and va
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +20,16 @@ from pallas_kernels.blocks import PROBABILITY_BITS, SCALE_BLOCK
 from .._quant import formats
 from .._quant.qarray import QArray
 
-_MOST_SCORES = 2**26  # at once
+_MOST_SCORES = 2**26  # in memory at once
+_HIDING_BIAS = -1e3  # Models also mask by adding a large negative number. This one gives a probability of zero.
 _MASKED = -0.7 * float(np.finfo(np.float32).max)  # As in `jax.nn`, a row that sees no key attends to all alike.
 
 
 class Masks(NamedTuple):
-    """Any may be None."""
-
-    bias: Any  # [batch or 1, heads or 1, queries or 1, keys or 1]
-    mask: Any  # the same
-    query_lengths: Any  # [batch]
-    key_lengths: Any
+    bias: Array | None = None  # [batch or 1, heads or 1, queries or 1, keys or 1]
+    mask: Array | None = None  # the same
+    query_lengths: Array | None = None  # [batch]
+    key_lengths: Array | None = None
 
 
 class Attended(NamedTuple):
@@ -39,8 +38,12 @@ class Attended(NamedTuple):
     q: QArray  # rotated
 
 
+AttentionGradients = tuple[Array, Array, Array, Array | None]
+"""The gradients of the rotated queries, of the rotated keys, of the values, and of the bias."""
+
+
 def rotation(width: int) -> np.ndarray:
-    """Hadamard's matrix, as large as divides `width`. Its rows' signs are such that it spreads a constant too."""
+    """The largest Hadamard matrix whose size divides `width`. Some rows are negated, to spread a constant too."""
     index = np.arange(width & -width)
     signs = (index & index >> 3 & 7)[:, None]  # They repeat after 64 channels.
     return 1.0 - 2.0 * ((np.bitwise_count(index[:, None] & index) + np.bitwise_count(signs)) % 2)
@@ -48,7 +51,7 @@ def rotation(width: int) -> np.ndarray:
 
 @jax.named_scope("attention rotation")
 def rotated(x: Array, back: bool = False) -> Array:
-    """In float32, unless `back`. It makes every product of two heads `len(rotation)` times as large."""
+    """Each head times `rotation`, in float32, or with `back` times its transpose. Dot products grow by its size."""
     matrix = rotation(x.shape[-1])
     x = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
     pieces, matrix = x.reshape(*x.shape[:-1], -1, len(matrix)), (matrix.T if back else matrix).astype(x.dtype)
@@ -60,19 +63,19 @@ def rotated(x: Array, back: bool = False) -> Array:
 
 
 def cast(x: Array, dtype: DTypeLike, axes: tuple[int, ...], counted: Array | None = None) -> QArray:
-    """With one scale along `axes`, from the elements that are `counted`."""
+    """Quantizes with one scale along `axes`, from the amax of the elements that are `counted`."""
     amax = formats.amax(x if counted is None else jnp.where(counted, x, 0), axes, keepdims=True)
     scale, block = formats.scale_for(amax, dtype, pow2=True), tuple(-1 if i in axes else 1 for i in range(x.ndim))
     return QArray(formats.saturating_cast(x.astype(jnp.float32) / scale, dtype), scale, block)
 
 
-@dataclasses.dataclass(frozen=True)
-class XlaAttention:
-    """Arrays are [batch, queries or keys, heads, width]."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attention:
+    """One call of attention, and its two passes on `xla`. Arrays are [batch, queries or keys, heads, width]."""
 
     scale: float  # of the products of rotated queries and keys
     causal: bool
-    window: tuple[int, int] | None
+    window: tuple[int, int] | None = None
 
     def forward(self, q: Array, k: QArray, v: QArray, masks: Masks) -> Attended:
         narrow = cast(rotated(q), k.data.dtype, (3,))
@@ -80,16 +83,14 @@ class XlaAttention:
         out, logsumexp = self._attend(queries, keys, values, masks, True)
         return Attended(out.astype(q.dtype), logsumexp, narrow)
 
-    def backward(self, attended: Attended, k: QArray, v: QArray, masks: Masks, dy: Array) -> tuple[Any, ...]:
-        """The gradients of the rotated queries and keys, of the values, and of the bias."""
-
+    def backward(self, attended: Attended, k: QArray, v: QArray, masks: Masks, dy: Array) -> AttentionGradients:
         def exact(q: Array, k: Array, v: Array, bias: Array | None) -> Array:
             return self._attend(q, k, v, masks._replace(bias=bias), False)[0].astype(dy.dtype)
 
         return jax.vjp(exact, *(x.dequantize(_exact_in(dy.dtype)) for x in (attended.q, k, v)), masks.bias)[1](dy)
 
     def _attend(self, q: Array, k: Array, v: Array, masks: Masks, rounds: bool) -> tuple[Array, Array]:
-        """A few queries at a time if there are many, and then their scores are not kept."""
+        """Long sequences go a few queries at a time, and the backward pass computes their scores again."""
         batch, queries, heads, _ = q.shape
         size = max(1, _MOST_SCORES // (batch * heads * k.shape[1]))
         some = functools.partial(self._of_queries, q, k, v, masks, rounds)
@@ -124,14 +125,23 @@ class XlaAttention:
             out *= (rows[None] < masks.query_lengths[:, None])[:, :, None, None].astype(out.dtype)
         return out, (largest + jnp.log(total))[..., 0]
 
+    def unseen_keys(self, masks: Masks, queries: int, keys: int) -> Array | None:
+        """[batch or 1, heads or 1, keys]: the keys that no query attends to. None if there can be none."""
+        if all(x is None for x in masks) and self.window is None and (keys <= queries or not self.causal):
+            return None
+        conditions = self._visible(masks, jnp.arange(queries), jnp.arange(keys))
+        if masks.bias is not None:
+            conditions.append(masks.bias > _HIDING_BIAS)
+        return ~functools.reduce(jnp.logical_and, conditions, jnp.ones((1, 1, 1, keys), bool)).any(2)
+
     def _visible(self, masks: Masks, rows: Array, keys: Array) -> list[Array]:
         query, key = rows[None, None, :, None], keys[None, None, None, :]
-        found = [masks.mask, key <= query if self.causal else None]
+        conditions = [masks.mask, key <= query if self.causal else None]
         if self.window is not None:
-            found += [query - self.window[0] <= key, key <= query + self.window[1]]
+            conditions += [query - self.window[0] <= key, key <= query + self.window[1]]
         for place, lengths in ((query, masks.query_lengths), (key, masks.key_lengths)):
-            found.append(None if lengths is None else place < lengths[:, None, None, None])
-        return [visible for visible in found if visible is not None]
+            conditions.append(None if lengths is None else place < lengths[:, None, None, None])
+        return [visible for visible in conditions if visible is not None]
 
 
 def _rounded(scores: Array, largest: Array) -> Array:

@@ -6,7 +6,7 @@ Padding is zero, and so are the rows past the last group.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,17 @@ from pallas_kernels.blocks import GROUP_ROWS, PER_ROW
 from .._quant.qarray import QArray
 from .._sharding.meshes import varying_alike
 
-Product = Callable[[Any, Any], Array]  # `a @ b.T`, of quantized matrices or plain ones
+Matrix = TypeVar("Matrix", Array, QArray)
 
 
 def tile_groups(offsets: Array, rows: int) -> Array:
-    """The group of each tile. Past the last group, it is their number."""
+    """The group of each tile. A tile past the last group gets the number of groups."""
     return jnp.searchsorted(offsets[1:], jnp.arange(0, rows, GROUP_ROWS), "right", method="compare_all")
 
 
-def along_m(product: Product, a: Any, b: Any, offsets: Array, dtype: DTypeLike) -> Array:
+def along_m(
+    product: Callable[[Matrix, Matrix], Array], a: Matrix, b: Matrix, offsets: Array, dtype: DTypeLike
+) -> Array:
     """`a` [rows, k] and `b` [groups, n, k] give [rows, n]."""
     groups = tile_groups(offsets, a.shape[0])
 
@@ -38,7 +40,9 @@ def along_m(product: Product, a: Any, b: Any, offsets: Array, dtype: DTypeLike) 
     return lax.fori_loop(0, offsets[-1] // GROUP_ROWS, write, zeros)
 
 
-def along_k(product: Product, a: Any, b: Any, offsets: Array, dtype: DTypeLike) -> Array:
+def along_k(
+    product: Callable[[Matrix, Matrix], Array], a: Matrix, b: Matrix, offsets: Array, dtype: DTypeLike
+) -> Array:
     """`a` [m, rows] and `b` [n, rows] give [groups, m, n]."""
     groups = tile_groups(offsets, a.shape[1])
 
@@ -50,8 +54,13 @@ def along_k(product: Product, a: Any, b: Any, offsets: Array, dtype: DTypeLike) 
     return lax.fori_loop(0, offsets[-1] // GROUP_ROWS, add, zeros).astype(dtype)
 
 
-def _tile(x: Any, tile: Array, axis: int) -> Any:
+def _tile(x: Matrix, tile: Array, axis: int) -> Matrix:
     tiles = x.shape[axis] // GROUP_ROWS
-    x = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, tile * (n := a.shape[axis] // tiles), n, axis), x)
+
+    def part(array: Array) -> Array:
+        size = array.shape[axis] // tiles  # 0 for a scale that all tiles share
+        return lax.dynamic_slice_in_dim(array, tile * size, size, axis) if size else array
+
+    sliced = jax.tree.map(part, x)
     has_row_scales = isinstance(x, QArray) and axis == 1 and x.block == (1, GROUP_ROWS)
-    return dataclasses.replace(x, block=PER_ROW) if has_row_scales else x
+    return dataclasses.replace(sliced, block=PER_ROW) if has_row_scales else sliced

@@ -20,9 +20,9 @@ from .._quant.blocks import spread
 from .._quant.qarray import QArray
 from .geometry import Geometry
 
-_SCALES_TRIED = 32  # in one octave. BF16 holds each exactly, and some loaders keep scales in BF16.
+_SCALES_TRIED = 32  # between two powers of two. BF16 holds each exactly, and some loaders keep scales in BF16.
 _DAMPING = 0.05  # A sample's correlations are partly chance.
-# Of its column's RMS. Else the weights of an input that the sample kept small would be bent out of all recognition.
+# As a share of its column's RMS. Without a limit, the weights of an input that the sample kept small would move far.
 _LARGEST_SHIFT = 1 / 8
 _ROWS_AT_ONCE = 128
 
@@ -80,7 +80,7 @@ def _fit_stack(
 
 
 def _damped(gram: Array) -> Array:
-    """An input that the sample hardly used counts as a little used, so that its weights stay near their values."""
+    """Adds to the diagonal, so that the weights of an input that the sample hardly used stay near their values."""
     energy = jnp.diag(gram)
     typical = jnp.nan_to_num(jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan)), nan=1.0)
     return gram / typical + _DAMPING * jnp.diag(energy / typical + 1)

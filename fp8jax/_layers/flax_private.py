@@ -1,17 +1,14 @@
 """Every use of Flax's private names. A new release of Flax can break this file, and should break no other."""
 
 import inspect
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 from flax import linen as nn
-from flax.core import lift
-from flax.core.scope import in_filter
 
 
 def nnx_subclass(cls: Any, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
-    """A class of the name of `cls`, which is a pytree only if `cls` is."""
+    """A class with the name of `cls`, which is a pytree only if `cls` is."""
     return type(cls)(cls.__name__, bases, namespace, pytree=cls._pytree__is_pytree)
 
 
@@ -41,7 +38,7 @@ def hook_module(subclass: Any, run: Callable[..., Any], adopt: Callable[[Any, An
 
 
 def key_traces_by(module: Any, key: Any) -> None:
-    """`nn.jit` keys its traces by the scope's flags, and would else reuse one of the stock model."""
+    """`nn.jit` keys its traces by the scope's flags, so this keeps it from reusing a trace of the stock model."""
     if module.scope is not None:
         module.scope.flags = {**module.scope.flags, "fp8jax": key}
 
@@ -60,10 +57,3 @@ def maps_a_variable(context: Any) -> bool:
 def running_modules() -> list[Any]:
     """The Linen modules whose methods are running."""
     return nn.module._context.module_stack
-
-
-def variable_maps(collection: str) -> list[Callable[..., Any]]:
-    """What each `nn.map_variables` that is running does to `collection` on its way in."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is vars(lift))
-    maps = (frame.f_locals for frame in frames if "map_in_fn" in frame.f_code.co_freevars)
-    return [local["map_in_fn"] for local in maps if in_filter(local["mapped_collections"], collection)]

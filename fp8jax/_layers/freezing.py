@@ -1,4 +1,4 @@
-"""Turning kernels into FP8 for good: their scales, the calibration of input scales, and each layer's error."""
+"""Storing kernels in FP8: their scales, the calibration of input scales, and each layer's error."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from jax.experimental.layout import Format, Layout
 
 from .._quant import formats, microscaling
 from .._quant.blocks import whole_blocks
-from .._quant.qarray import QArray, quantize
+from .._quant.qarray import QArray, quantize, with_one_level
 from .._quant.recipes import PER_TENSOR, RHS, Recipe, quant_spec
 from .fitting import fitted, gram_of
 from .geometry import Geometry
@@ -46,7 +46,7 @@ class Probe:
     """Travels with a layer's variables, and so is sliced with them if the layer is one of a stack."""
 
     slot: Array
-    data: Array  # of the FP8 kernel that is on trial
+    data: Array  # of the FP8 kernel whose error is measured
     scale: Array
     readings: _Readings = dataclasses.field(metadata={"static": True})
 
@@ -65,7 +65,7 @@ class Probe:
 
 
 class _Measured(NamedTuple):
-    """By path, for the layers that ran."""
+    """What calibration measured, by path, for the layers that ran."""
 
     amaxes: dict[str, np.ndarray]  # of the input of each layer of a stack
     errors: dict[str, float]  # of the output of a stack's worst layer
@@ -195,8 +195,7 @@ def _with_error(kernel: Array, recipe: Recipe, block: tuple[int, ...], stack_axe
         frozen = microscaling.quantize(
             whole_blocks(kernel, block), spec, block, lambda of: formats.amax(of, axes, True)
         )
-        frozen = frozen.as_one_level() if isinstance(frozen, microscaling.TwoLevel) else frozen
-        frozen = dataclasses.replace(frozen, orig_dtype=kernel.dtype)
+        frozen = dataclasses.replace(with_one_level(frozen), orig_dtype=kernel.dtype)
     wrong, whole = jnp.sum((frozen.dequantize() - exact) ** 2, axes), jnp.sum(exact**2, axes)
     return frozen, jnp.sqrt(jnp.max(wrong / jnp.where(whole > 0, whole, 1)))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pallas_kernels.blocks import PER_TENSOR, WHOLE
 
-from .._backends.call import gains_from_fp8
+from .._gpus.speedup import gains_from_fp8
 from .._quant.recipes import RHS, Recipe, block_of
 
 _TYPICAL_TOKENS = 16_384
@@ -45,7 +45,7 @@ class Geometry(NamedTuple):
     def too_narrow(self) -> bool:
         """Whether FP8 is estimated to gain little or nothing on an H100, even with a large batch."""
         k, n = (math.prod(self.shape[i] for i in axes) for axes in (self.contracting, self.free))
-        return not gains_from_fp8(_TYPICAL_TOKENS, n // self.groups, k)
+        return not gains_from_fp8(_TYPICAL_TOKENS, k, n // self.groups)
 
     def block(self, recipe: Recipe) -> tuple[int, ...]:
         """The elements of the kernel that share a scale under `recipe`."""
@@ -58,10 +58,10 @@ class Geometry(NamedTuple):
 
     def stack_axes(self, stacked_shape: Sequence[int]) -> tuple[int, ...]:
         """The axes that `vmap` or `scan` added to the kernel. Where sizes leave a choice, they are the first."""
-        count, unmatched, found = len(stacked_shape) - len(self.shape), list(self.shape), []
+        count, unmatched, added = len(stacked_shape) - len(self.shape), list(self.shape), []
         for axis in reversed(range(len(stacked_shape))):
             if unmatched and stacked_shape[axis] == unmatched[-1]:
                 unmatched.pop()
             else:
-                found.append(axis)
-        return tuple(range(count)) if unmatched else tuple(reversed(found))
+                added.append(axis)
+        return tuple(range(count)) if unmatched else tuple(reversed(added))

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from .._quant.recipes import Recipe
+from .._transforms.table import table_text
 from .geometry import Geometry
 
 AUTOCAST = "fp8jax.autocast(fn) converts the matmuls of any function, whoever holds the weights."
+ATTENTION = "attention scores stay in 16 or 32 bits"
+_MULTIPLIED = ("kernel", "embedding", "lora_a", "lora_b")  # the matrices of Flax's own layers
 _LARGE, _LARGE_SHARE = 2**20, 0.05
 
 
@@ -65,16 +68,24 @@ class Report(tuple[Layer, ...]):
         return {layer.path: layer.error for layer in self if layer.error is not None}
 
     def __repr__(self) -> str:
-        lines = [("layer", "kind", "recipe", "error", "why")]
+        rows = []
         for layer in self:
             error = "" if layer.error is None else f"{layer.error:.4f}"
             why = f"{layer.why}; too narrow to be faster than BF16" if layer.too_narrow else layer.why
-            lines.append((layer.path or "/", layer.kind, layer.recipe or "none", error, why))
-        columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
-        justified = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-        table = ["  ".join(cells).rstrip() for cells in zip(*justified, strict=True)]
+            rows.append((layer.path or "/", layer.kind, layer.recipe or "none", error, why))
+        table = table_text(("layer", "kind", "recipe", "error", "why"), rows)
         counts = f"{len(self.converted)} of {len(self)} layers multiply in FP8."
-        return "\n".join([*table, f"{counts} Their kernels are {self.weight_share:.1%} of the weights."])
+        return f"{table}\n{counts} Their kernels are {self.weight_share:.1%} of the weights."
+
+
+def why_left_alone(module: object, matrices: Iterable[str]) -> str | None:
+    """What to report of a module that is no stock layer, and holds the matrices with these names. None if nothing."""
+    package = type(module).__module__
+    if package.startswith("flax.nnx.bridge"):
+        return "wraps a module of Flax's other API, which needs that API's own convert"
+    if package.partition(".")[0] in ("flax", "fp8jax"):  # A norm's vectors look like matrices once they are stacked.
+        matrices = [name for name in matrices if name in _MULTIPLIED]
+    return f"holds {names} outside any stock layer" if (names := ", ".join(matrices)) else None
 
 
 def is_large(missed: int, weights: int) -> bool:

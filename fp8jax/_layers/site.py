@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._core.operands import dtype_of
 from .._ops.conv import conv_general_dilated
 from .._ops.einsum import einsum
 from .._ops.matmul import dot_general
-from .._ops.operands import dtype_of
 from .._quant.qarray import QArray, quantize
 from .._quant.recipes import Recipe
 from .._quant.state import ScaleState
+from .._transforms.selection import why_not_dtypes
 from .freezing import Probe
 from .geometry import Geometry
 
@@ -78,32 +79,22 @@ class Site:
 
 
 def refuse_obstacle(layer: Any) -> None:
-    if obstacle := obstacle_in(layer):
+    if obstacle := why_not_convertible(layer):
         raise TypeError(f"This {type(layer).__name__} cannot run in FP8: it {obstacle}. Use Flax's own layer for it.")
 
 
 def promoted(promote: Callable[..., Any], x: Any, kernel: Any, bias: Any) -> tuple[Array, Any, Array | None]:
-    """A layer's `promote(x, kernel, bias)`, in which the kernel has its say in the dtype, but is not cast to it."""
+    """A layer's `promote(x, kernel, bias)`. The kernel's dtype counts, but the kernel itself is not cast."""
     x, stand_in, bias = promote(x, jnp.zeros((), dtype_of(kernel)), bias)
     return x.astype(jnp.promote_types(x.dtype, stand_in.dtype)), kernel, bias
 
 
-def obstacle_in(layer: Any) -> str | None:
+def why_not_convertible(layer: Any) -> str | None:
     """Why a stock layer cannot be converted, if it cannot."""
     for name, stock in _STOCK_HOOKS.items():
         if getattr(layer, name, None) not in (None, stock):
             return f"has its own {name}"
-    for dtype in (layer.dtype, layer.param_dtype):
-        if dtype is not None and (not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize < 2):
-            return f"is {jnp.dtype(dtype)}, and only real floats of 16 bits or more are quantized"
-    return None
-
-
-def asks_for_highest(layer: Any) -> bool:
-    """Whether a stock layer's `precision`, in any of its spellings, is full float32, as a router's is."""
-    precisions = layer.precision if isinstance(layer.precision, tuple | list) else (layer.precision,)
-    names = {str(getattr(precision, "name", precision)).lower() for precision in precisions}
-    return bool(names & {"highest", "float32", "f32_f32_f32", "f64_f64_f64", "bf16_bf16_f32_x6", "bf16_bf16_f32_x9"})
+    return why_not_dtypes(layer.dtype, layer.param_dtype)
 
 
 @jax.custom_jvp

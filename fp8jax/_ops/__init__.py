@@ -1,1 +1,1 @@
-"""The ops, and the driver that plans, shards and differentiates them."""
+"""The ops. Each checks its arguments, and hands the driver a plan, a forward pass and a backward pass."""

@@ -1,30 +1,37 @@
-"""`dot_product_attention`. Each pass is one equation, whose backend is chosen when it is lowered."""
+"""`dot_product_attention`. Each of its two passes is one equation, whose backend is chosen when it is lowered."""
 
 import dataclasses
 import functools
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.typing import ArrayLike
+from jax.sharding import AbstractMesh, PartitionSpec
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike, DTypeLike
 
-from .._backends.attention import choose, obstacle
-from .._backends.select import Target, target_of_lowering
-from .._backends.xla_attention import Attended, Masks, XlaAttention, cast, rotated, rotation
+from .._backends import mosaic_attention
+from .._backends.base import Request
+from .._backends.xla_attention import Attended, Attention, Masks, cast, rotated, rotation
+from .._core.driver import Op, Plan, drive
+from .._core.linear import saved
+from .._core.primitive import backend_at_lowering, partitioned_devices
+from .._core.settings import Settings, settings_of
 from .._quant import formats, tally
 from .._quant.qarray import QArray, checked_array
 from .._quant.recipes import Recipe
 from .._quant.state import ScaleState
-from .._sharding.layout import count, partition_spec, spec_of
-from .._sharding.meshes import explicit_sizes, has_auto_axes, mesh_of, placed, varying_alike
-from .linear import saved
-from .settings import Settings, settings_of
+from .._sharding.layout import partition_spec, shard_count, spec_of
+from .._sharding.meshes import explicit_sizes, has_auto_axes, mesh_of, varying_alike
+
+_AUTO_AXES = "XLA cannot partition the attention kernel over Auto axes; call it inside shard_map"
 
 
 def dot_product_attention(
@@ -39,12 +46,12 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-    implementation: Any = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
     recipe: Recipe | str | None = None,
     state: ScaleState | None = None,
     backend: str = "auto",
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """`jax.nn.dot_product_attention`, with both products of the forward pass in FP8, and the softmax in float32.
 
     Args:
@@ -58,185 +65,187 @@ def dot_product_attention(
     """
     q, k, v = map(checked_array, (query, key, value), ("query", "key", "value"))
     settings, scales = settings_of(q, k, recipe, state, backend)
-    lengths = [None if x is None else jnp.asarray(x) for x in (query_seq_lengths, key_value_seq_lengths)]
-    masks = Masks(*(None if x is None else jnp.asarray(x) for x in (bias, mask)), *lengths)
-    options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
+    masks = Masks(*(x if x is None else jnp.asarray(x) for x in (bias, mask, query_seq_lengths, key_value_seq_lengths)))
 
-    def stock(q: Array, k: Array, v: Array, masks: Masks, **more: Any) -> Any:
-        given: Any = {"query_seq_lengths": masks.query_lengths, "key_value_seq_lengths": masks.key_lengths}
-        return jax.nn.dot_product_attention(q, k, v, masks.bias, masks.mask, **given, **options, **more)
+    def stock(q: Array, k: Array, v: Array, masks: Masks, **more: object) -> Array | tuple[Array, Array]:
+        more |= {"query_seq_lengths": masks.query_lengths, "key_value_seq_lengths": masks.key_lengths}
+        more |= {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
+        return jax.nn.dot_product_attention(q, k, v, masks.bias, masks.mask, **more)  # type: ignore[call-overload]
 
     if "forward" in settings.recipe.high_precision or not (q.size and k.size):
         return stock(q, k, v, masks, implementation=implementation, return_residual=return_residual)
     if jnp.dtype(settings.recipe.forward_dtype) not in formats.FP8_DTYPES:
         raise ValueError(f"Attention has no {settings.recipe.name} form. Use an FP8 recipe, such as current.")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # JAX names any mistake in the shapes.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # JAX names any mistake in the shapes.
         jax.eval_shape(stock, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (q, k, v, masks)))
 
     shape, dtype = q.shape, q.dtype
-    q, k, v, bias, mask = jax.tree.map(lambda x: x[(None,) * (4 - x.ndim)], (q, k, v, *masks[:2]))
+    q, k, v, bias, mask = jax.tree.map(lambda x: x[(None,) * (4 - x.ndim)], (q, k, v, masks.bias, masks.mask))
     if not isinstance(scale := shape[-1] ** -0.5 if scale is None else scale, numbers.Real):
         q, scale = q * jnp.asarray(scale, dtype), 1.0
-    window: Any = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
-    plain = XlaAttention(float(scale) / len(rotation(shape[-1])), bool(is_causal), window and tuple(window))
-    out, logsumexp = fp8_dot_product_attention(plain, settings, q, k, v, masks._replace(bias=bias, mask=mask), scales)
+    window = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
+    attention = Attention(
+        scale=float(scale) / len(rotation(shape[-1])), causal=bool(is_causal), window=window and (window[0], window[1])
+    )
+    arguments = _Arguments(q=q, k=k, v=v, masks=masks._replace(bias=bias, mask=mask), state=scales)  # type: ignore[arg-type]
+    out, logsumexp = fp8_dot_product_attention(_AttentionOp(attention=attention, settings=settings), arguments)
     out = out.reshape(shape).astype(dtype)
-    if not return_residual:
-        return out
-    # The scores were those of the keys less their mean.
-    mean = jnp.mean(k, 1, jnp.float32, keepdims=True, where=_counted(k, masks))
-    mean = jnp.broadcast_to(mean[:, :, :, None], (*mean.shape[:3], q.shape[2] // k.shape[2], shape[-1]))
-    shift = (q.astype(jnp.float32) * mean.reshape(len(q), 1, *q.shape[2:])).sum(-1) * float(scale)
-    return out, lax.stop_gradient(logsumexp.mT + shift).reshape(shape[:-1]).astype(dtype)
+    return (out, lax.stop_gradient(logsumexp).reshape(shape[:-1]).astype(dtype)) if return_residual else out
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def fp8_dot_product_attention(
-    plain: XlaAttention, settings: Settings, q: Array, k: Array, v: Array, masks: Masks, state: Array | None
-) -> tuple[Array, Array]:
-    """Explicit axes go on dividing the batch, and the heads if the keys have enough of them."""
-    mesh = mesh_of(q, k, v)
-
-    def local(*args: Any) -> tuple[Array, Array]:
-        return _attention(AttentionPass(plain, settings), *varying_alike(args))
-
-    if not mesh.explicit_axes:
-        return local(q, k, v, masks, state)
-    batch, _, heads, _ = spec_of(q)
-    heads = () if k.shape[2] % count(explicit_sizes(mesh), heads) else heads
-    of_heads, of_scores = (batch, (), heads), (batch, heads)
-    arguments = jax.tree.leaves((q, k, v, masks, state))
-    specs = [of_heads] * 3 + [
-        tuple(axes if length > 1 else () for axes, length in zip(of_scores, x.shape, strict=False))
-        for x in jax.tree.leaves(masks)
-    ]
-    specs += [()] * (state is not None)
-    tree = jax.tree.structure((q, k, v, masks, state))
-    return jax.shard_map(
-        lambda *leaves: local(*jax.tree.unflatten(tree, leaves)),
-        mesh=mesh,
-        in_specs=tuple(map(partition_spec, specs)),
-        out_specs=(partition_spec(of_heads), partition_spec(of_scores)),
-        axis_names=frozenset(mesh.explicit_axes),
-    )(*(placed(x, mesh, spec) for x, spec in zip(arguments, specs, strict=True)))
+class _Arguments(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    masks: Masks
+    state: Array | None
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionPass:
-    plain: XlaAttention
+class _Residuals(NamedTuple):
+    attended: Attended
+    k: QArray
+    v: QArray
+    masks: Masks
+    tally: Array | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _AttentionOp(Op[_Arguments, tuple[Array, Array], Plan, _Residuals]):
+    """Its results are the output [batch, queries, heads, width] and the logsumexp [batch, queries, heads]."""
+
+    attention: Attention
     settings: Settings
-    name: str = "forward"  # or "backward": the backend's method
-    obstacle: str | None = None
 
-    def __call__(self, *operands: Any) -> Any:
-        leaves, tree = jax.tree.flatten(operands)
-        return jax.tree.unflatten(
-            jax.tree.structure(self.results(operands)), attention_p.bind(*leaves, op=self, tree=tree)
+    def plan(self, mesh: AbstractMesh, args: _Arguments) -> Plan:
+        """Explicit axes go on splitting the batch, and the heads if the keys have enough of them."""
+        batch, _, heads, _ = spec_of(args.q)
+        heads = () if args.k.shape[2] % shard_count(explicit_sizes(mesh), heads) else heads
+
+        def of_mask(x: Array) -> PartitionSpec:
+            return partition_spec(
+                tuple(axes if size > 1 else () for axes, size in zip((batch, heads), x.shape, strict=False))
+            )
+
+        out = (batch, (), heads)
+        in_specs = _Arguments._make([*[partition_spec(out)] * 3, jax.tree.map(of_mask, args.masks), PartitionSpec()])
+        return Plan(out=out, manual_axes=tuple(mesh.explicit_axes), in_specs=in_specs)
+
+    def forward(self, plan: Plan, args: _Arguments, keep: bool) -> tuple[tuple[Array, Array], _Residuals]:
+        q, k, v, masks, state = args
+        counted = self._counted_keys(q, k, masks)
+        # What all keys have in common moves a query's scores alike, and would only use up FP8's precision.
+        keys = rotated(k)
+        exact = keys - jnp.mean(keys, 1, keepdims=True, where=counted), v
+        narrow_k, narrow_v = (cast(x, self.settings.recipe.forward_dtype, (1, 3), counted) for x in exact)
+        results = self._pass(q, narrow_k, masks, is_forward=True)(q, narrow_k, narrow_v, masks)
+        out, logsumexp = (checkpoint_name(x, "attention") for x in results[:2])  # The policy "gemms" keeps these.
+        attended = Attended(out=out, logsumexp=logsumexp, q=saved(results[2]))
+        observed = None if state is None else saved(_tally(attended.q, (narrow_k, narrow_v), exact, state))
+        # The scores were those of the keys less their mean, so the logsumexp lacks each query's product with it.
+        mean = jnp.repeat(jnp.mean(k, 1, jnp.float32, keepdims=True, where=counted), q.shape[2] // k.shape[2], axis=2)
+        shift = (q.astype(jnp.float32) * mean).sum(-1) * (self.attention.scale * len(rotation(q.shape[-1])))
+        return (out, logsumexp.mT + shift), _Residuals(attended, saved(narrow_k), saved(narrow_v), masks, observed)
+
+    def backward(self, plan: Plan, residuals: _Residuals, dy: tuple[Array, Array]) -> _Arguments:
+        (attended, k, v, masks, observed), d_out = residuals, dy[0]
+        dq, dk, dv, d_bias = self._pass(d_out, k, masks, is_forward=False)(attended, k, v, masks, d_out)
+        dq, dk, dv = (x.astype(d_out.dtype) for x in (rotated(dq, back=True), rotated(dk, back=True), dv))
+        return _Arguments(q=dq, k=dk, v=dv, masks=Masks(bias=d_bias), state=observed)
+
+    def _counted_keys(self, q: Array, k: Array, masks: Masks) -> Array | None:
+        """Keys that no query attends to change no scale and no mean, unless there are no other keys."""
+        (batch, keys, key_heads, _), heads = k.shape, q.shape[2]
+        if (unseen := self.attention.unseen_keys(masks, q.shape[1], keys)) is None:
+            return None
+        unseen = jnp.broadcast_to(unseen, (batch, heads, keys)).reshape(batch, key_heads, -1, keys).all(2)
+        return (~unseen | unseen.all(2, keepdims=True)).mT[..., None]
+
+    def _pass(self, q: Array, k: QArray, masks: Masks, is_forward: bool) -> "AttentionEquation":
+        obstacle = mosaic_attention.why_not(self.attention, q, k, masks)
+        request = Request(
+            backend=self.settings.backend,
+            target=self.settings.target,
+            is_attention=True,
+            obstacle=obstacle or (_AUTO_AXES if has_auto_axes(mesh_of(q)) else None),
+        )
+        return AttentionEquation(
+            attention=self.attention, request=request, recipe=self.settings.recipe, is_forward=is_forward
         )
 
-    def results(self, operands: Any) -> Any:
-        def like(x: Any, dtype: Any, shape: Sequence[int] | None = None) -> Any:
-            return x if x is None else jax.ShapeDtypeStruct(x.shape if shape is None else shape, dtype)
 
-        first, k, v, masks = operands[:4]
-        if self.name == "backward":
-            dtype = jnp.bfloat16 if first.out.dtype == jnp.bfloat16 else jnp.float32
-            return *(like(x, dtype) for x in (first.out, k, v)), like(masks.bias, getattr(masks.bias, "dtype", None))
-        batch, queries, heads, _ = first.shape
-        narrow = QArray(like(first, k.data.dtype), like(first, "float32", (batch, queries, heads, 1)), (1, 1, 1, -1))
-        return Attended(like(first, first.dtype), like(first, "float32", (batch, heads, queries)), narrow)
-
-    def backend(self, target: Target, obstacle: str | None = None) -> tuple[XlaAttention, str]:
-        return choose(self.settings.backend, self.plain, target, self.obstacle or obstacle)
-
-    def run(self, backend: XlaAttention, tree: Any, *leaves: Array) -> list[Array]:
-        return jax.tree.leaves(getattr(backend, self.name)(*jax.tree.unflatten(tree, leaves)))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(
-    op: AttentionPass, q: Array, k: Array, v: Array, masks: Masks, state: Array | None
-) -> tuple[Array, Array]:
-    return _forward(op, q, k, v, masks, state)[0]
-
-
-def _forward(op: AttentionPass, q: Array, k: Array, v: Array, masks: Masks, state: Array | None) -> Any:
-    counted, keys = _counted(k, masks), rotated(k)
-    # What all keys have in common moves a query's scores alike, and would only use up FP8's precision.
-    common = jnp.mean(keys, 1, keepdims=True, where=counted)
-    exact = keys - common, v
-    narrow = [cast(x, op.settings.recipe.forward_dtype, (1, 3), counted) for x in exact]
-    attended = _checked(op, q, narrow[0], masks)(q, *narrow, masks)
-    # The remat policy "gemms" keeps what has this name.
-    out, logsumexp = (checkpoint_name(x, "attention") for x in attended[:2])
-    attended = Attended(out, logsumexp, saved(attended.q))
-    found = None if state is None else saved(_tally(attended.q, narrow, exact, state))
-    return attended[:2], (attended, *saved(narrow), masks, found)
-
-
-def _backward(op: AttentionPass, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
-    (attended, k, v, masks, found), (dy, _) = residuals, cotangents
-    backward = dataclasses.replace(_checked(op, dy, k, masks), name="backward")
-    dq, dk, dv, d_bias = backward(attended, k, v, masks, dy)
-    dq, dk = (rotated(x, back=True) for x in (dq, dk))
-    return *(x.astype(dy.dtype) for x in (dq, dk, dv)), Masks(d_bias, None, None, None), found
-
-
-_attention.defvjp(_forward, _backward)
-
-
-def _counted(k: Array, masks: Masks) -> Array | None:
-    """Keys past a sequence's length change no scale, unless there are no others."""
-    if masks.key_lengths is None:
-        return None
-    lengths = masks.key_lengths[:, None, None, None]
-    return (jnp.arange(k.shape[1])[None, :, None, None] < lengths) | (lengths <= 0)
-
-
-def _checked(op: AttentionPass, q: Array, k: QArray, masks: Masks) -> AttentionPass:
-    over_auto_axes = _AUTO_AXES if has_auto_axes(mesh_of(q)) else None
-    return dataclasses.replace(op, obstacle=obstacle(op.plain, q, k, masks) or over_auto_axes)
+@functools.partial(jax.jit, static_argnums=0)
+def fp8_dot_product_attention(op: _AttentionOp, args: _Arguments) -> tuple[Array, Array]:
+    return drive(op, args)
 
 
 def _tally(q: QArray, narrow: Sequence[QArray], exact: Sequence[Array], state: Array) -> Array:
-    """Queries are judged by their scales alone, since each has its own. No gradient is quantized."""
+    """Each query has its own scale, so only those scales are read of the queries. No gradient is quantized."""
 
-    def row(copies: Sequence[QArray], flushed: Any) -> tuple[Array, Array, int]:
+    def row(copies: Sequence[QArray], flushed: Array | float) -> tuple[Array, Array, int]:
         amax = formats.amax(jnp.stack([formats.amax(x.scale) for x in copies])) * formats.largest(q.data.dtype)
         nonfinite = sum(jnp.isnan(x.scale).mean(dtype=jnp.float32) * float(x.data.size) for x in copies)
-        counts = jnp.stack([0.0, flushed, nonfinite])
-        return amax, counts, sum(x.data.size for x in copies)
+        return amax, jnp.stack([0.0, flushed, nonfinite]), sum(x.data.size for x in copies)
 
     pairs = zip(narrow, exact, strict=True)
     flushed = sum(((x != 0) & (copy.data.astype(jnp.float32) == 0)).sum(dtype=jnp.float32) for copy, x in pairs)
     return varying_alike(tally.of_one_use([row([q], 0.0), row(narrow, flushed), None], state.shape[-1]), state)
 
 
-_AUTO_AXES = "XLA cannot divide its kernel over Auto axes; call it inside shard_map"
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionEquation:
+    """It takes and gives what the backend's `attention` does, or its `attention_gradients`."""
+
+    attention: Attention
+    request: Request
+    recipe: Recipe
+    is_forward: bool
+
+    def __call__(self, *operands: object) -> tuple:
+        leaves, tree = jax.tree.flatten(operands)
+        results = attention_p.bind(*leaves, op=self, tree=tree)
+        return jax.tree.unflatten(jax.tree.structure(self.result_types(*operands)), results)  # type: ignore[arg-type]
+
+    def result_types(self, first: Any, k: QArray, v: QArray, masks: Masks, *_: object) -> object:
+        def like(shape: Sequence[int], dtype: DTypeLike) -> Array:
+            return jax.ShapeDtypeStruct(shape, dtype)  # type: ignore[return-value]
+
+        if not self.is_forward:
+            dtype = jnp.bfloat16 if first.out.dtype == jnp.bfloat16 else jnp.float32
+            d_bias = None if masks.bias is None else like(masks.bias.shape, masks.bias.dtype)
+            return *(like(x.shape, dtype) for x in (first.out, k, v)), d_bias
+        batch, queries, heads, _ = first.shape
+        narrow = QArray(like(first.shape, k.format), like((batch, queries, heads, 1), jnp.float32), (1, 1, 1, -1))
+        return Attended(like(first.shape, first.dtype), like((batch, heads, queries), jnp.float32), narrow)
 
 
-def _abstract_eval(*avals: Any, op: AttentionPass, tree: Any) -> list[Any]:
-    whole = jax.NamedSharding(avals[0].sharding.mesh, jax.P())
-    results = jax.tree.leaves(op.results(jax.tree.unflatten(tree, avals)))
+def _abstract_eval(*avals: ShapedArray, op: AttentionEquation, tree: PyTreeDef) -> list[ShapedArray]:
+    whole = jax.NamedSharding(avals[0].sharding.mesh, PartitionSpec())
+    results = jax.tree.leaves(op.result_types(*jax.tree.unflatten(tree, avals)))
     return [avals[0].update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=whole) for x in results]
 
 
-def _lower(ctx: Any, *values: Any, op: AttentionPass, tree: Any) -> Any:
-    axes = ctx.module_context.axis_context  # Only now does it show if shardings were named in `in_shardings` alone.
-    is_divided = isinstance(axes, mlir.ShardingContext) and axes.num_devices > 1
-    backend, _ = op.backend(target_of_lowering(ctx.module_context, op.settings.target), _AUTO_AXES * is_divided or None)
-    return mlir.lower_fun(functools.partial(op.run, backend, tree), multiple_results=True)(ctx, *values)
+def _lower(ctx: mlir.LoweringRuleContext, *values: object, op: AttentionEquation, tree: PyTreeDef) -> list:
+    # Shardings that are named only in `in_shardings` do not show until now.
+    backend = backend_at_lowering(ctx, op.request, _AUTO_AXES if partitioned_devices(ctx) > 1 else None)
+
+    def run(*leaves: Array) -> list[Array]:
+        method = backend.attention if op.is_forward else backend.attention_gradients
+        return jax.tree.leaves(method(op.attention, *jax.tree.unflatten(tree, leaves)))
+
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
 
 
-def _batch(leaves: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+def _batch(
+    leaves: Sequence[Array], axes: Sequence[int | None], *, op: AttentionEquation, tree: PyTreeDef
+) -> tuple[list[Array], list[int]]:
     """The mapped axis joins the batch."""
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     leaves = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
     batch = leaves[0].shape[1]
     joined = (jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:]) for x in leaves)
-    results = [x.reshape(size, batch, *x.shape[1:]) for x in attention_p.bind(*joined, **params)]
-    bias = jax.tree.unflatten(params["tree"], leaves)[3].bias
-    if params["op"].name == "backward" and bias is not None and bias.shape[1] < batch:
+    results = [x.reshape(size, batch, *x.shape[1:]) for x in attention_p.bind(*joined, op=op, tree=tree)]
+    bias = jax.tree.unflatten(tree, leaves)[3].bias
+    if not op.is_forward and bias is not None and bias.shape[1] < batch:
         results[-1] = results[-1].sum(1, keepdims=True)
     return results, [0] * len(results)
 

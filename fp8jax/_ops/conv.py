@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from .._core import operands
+from .._core.operands import Checked, OperandLike
 from .._quant.qarray import QArray, full_block
 from .._quant.recipes import Recipe
 from .._quant.state import ScaleState
-from . import operands
+from .._sharding.meshes import OutSharding
 from .einsum import reordered
 from .matmul import dot_general
-from .operands import Checked, OperandLike
 
 
 class _Window(NamedTuple):
@@ -40,7 +41,7 @@ def conv_general_dilated(
     batch_group_count: int = 1,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
     *,
     recipe: Recipe | str | None = None,
     state: ScaleState | None = None,
@@ -82,7 +83,7 @@ def conv_general_dilated(
         state=state,
         backend=backend,
     )
-    sharding = None if out_sharding is None else reordered(out_sharding, y_order)
+    sharding = reordered(out_sharding, y_order)
     if groups == 1:
         y = multiply(x, w, ((range(x.ndim - k_rank, x.ndim), range(k_rank)), ((), ())), out_sharding=sharding)
     else:
@@ -96,7 +97,7 @@ def conv_general_dilated(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _patches(x: Array, axes: tuple[int, ...], windows: tuple[_Window, ...]) -> Array:
-    """Slices copy exactly, where lax's own patch op is a convolution. An axis with one tap gets no axis of taps."""
+    """Made of slices, since lax's own patch op is a convolution, which rounds. A single tap gets no axis."""
     x = x.transpose(axes[0], *axes[2:], axes[1])
     if any(any(window.padding) for window in windows):
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *(window.padding for window in windows), (0, 0, 0)])

@@ -1,19 +1,18 @@
 """`einsum` of two operands, as a `dot_general`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
+from .._core import operands
+from .._core.operands import Checked, OperandLike
 from .._quant.recipes import Recipe
 from .._quant.state import ScaleState
-from .._sharding.layout import padded, partition_spec
-from . import operands
+from .._sharding.layout import full_spec, partition_spec
+from .._sharding.meshes import OutSharding
 from .matmul import dot_general
-from .operands import Checked, OperandLike
 
 
 def einsum(
@@ -23,7 +22,7 @@ def einsum(
     *more: OperandLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
     recipe: Recipe | str | None = None,
     state: ScaleState | None = None,
     backend: str = "auto",
@@ -51,20 +50,18 @@ def einsum(
     batch = [label for label in out if label in left and label in right]
     contracted = [label for label in right if label not in out]
     product = batch + [label for label in left + right if label in out and label not in batch]
-    dimension_numbers: Any = [
-        ([left.index(label) for label in group], [right.index(label) for label in group])
-        for group in (contracted, batch)
-    ]
-    if out_sharding is not None:
-        out_sharding = reordered(out_sharding, [out.index(label) for label in product])
-    options: dict[str, Any] = {"out_sharding": out_sharding, "recipe": recipe, "state": state, "backend": backend}
-    y = dot_general(a, b, dimension_numbers, precision, preferred_element_type, **options)
+    of_k, of_batch = ((list(map(left.index, labels)), list(map(right.index, labels))) for labels in (contracted, batch))
+    out_sharding = reordered(out_sharding, [out.index(label) for label in product])
+    arguments = a, b, (of_k, of_batch), precision, preferred_element_type
+    y = dot_general(*arguments, out_sharding=out_sharding, recipe=recipe, state=state, backend=backend)
     return y.transpose([product.index(label) for label in out])
 
 
-def reordered(out_sharding: Any, order: list[int]) -> Any:
+def reordered(out_sharding: OutSharding, order: list[int]) -> OutSharding:
     """The sharding of `y.transpose(order)`, from that of `y`."""
-    spec = padded(getattr(out_sharding, "spec", out_sharding), len(order))
+    if out_sharding is None:
+        return None
+    spec = full_spec(out_sharding.spec if isinstance(out_sharding, jax.NamedSharding) else out_sharding, len(order))
     moved = partition_spec(tuple(spec[i] for i in order))
     return out_sharding.update(spec=moved) if isinstance(out_sharding, jax.NamedSharding) else moved
 

@@ -6,151 +6,181 @@ An FP8 array cannot carry a cotangent, so each fusion is one op, with one gradie
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 
 from pallas_kernels.epilogues import SwiGLUAmax, SwiGLUGradAmax
-from pallas_kernels.prologues import STASH_BLOCK, Plain, RMSNorm, SwiGLU, SwiGLUGrad, round_to
+from pallas_kernels.prologues import STASH_BLOCK, RMSNorm, SwiGLU, SwiGLUGrad, round_to
 
+from .._core.cast import materialize
+from .._core.linear import LinearPlan, Residuals, saved
+from .._core.operands import Checked, operand_of, weight_role
+from .._core.weight_op import Arguments, WeightOp, WeightPlan
 from .._quant import formats
-from .._quant.qarray import QArray
-from .._quant.recipes import GRADIENT, LHS, RHS, QuantSpec, quant_spec
-from .._sharding.layout import Dim, Problem, Sizes, Spec, dims_of, divide, lay_out, spec_of
-from .cast import from_bytes, materialize
-from .driver import Arguments, Op, Plan
-from .linear import Linear, Residuals, Tensor, saved
-from .operands import Checked, Operand, operand_of
+from .._quant.operand import Operand
+from .._quant.qarray import QArray, from_bytes
+from .._quant.recipes import GRADIENT, LHS, QuantSpec, quant_spec
+from .._sharding.layout import Dim, Problem, Spec, dims_of, lay_out, partition, spec_of
+from .._sharding.meshes import explicit_sizes, mesh_of
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class NormMatmul(Op):
-    """`rms_norm(x, gain) @ w`, for `x` [..., k] and `w` [k, ...]. With no gain there is no norm."""
-
-    epsilon: float
-
-    def plan(self, sizes: Sizes, args: Arguments) -> Plan:
-        problem = divide(sizes, dims_of(args.x.value), dims_of(args.weights[0].value), 0, 1, [self.out], whole_k=True)
-        return Plan((self._first(sizes, problem, args, self.out),), problem.result_shape)
-
-    def _first(self, sizes: Sizes, problem: Problem, args: Arguments, out: Spec | None) -> Linear:
-        x, w = args.x, args.weights[0]
-        whole_rows = (*spec_of(x.value)[:-1], ())
-        layout = lay_out(sizes, problem, whole_rows, spec_of(w.value), out, self.settings[0].block_size)
-        return dataclasses.replace(self.linear(sizes, 0, problem, layout, x, w), is_stacked=True)
-
-    def forward(self, linears: Sequence[Linear], args: Arguments, keep: bool) -> tuple[Array, Any]:
-        return self._first_forward(linears[0], args, keep)
-
-    def _first_forward(self, linear: Linear, args: Arguments, keep: bool, epilogue: SwiGLUAmax | None = None) -> Any:
-        norm, x = None, args.x.tensor
-        if args.gain is not None:
-            value = args.x.value
-            full, gain = value.astype(jnp.float32), jnp.expand_dims(args.gain, range(value.ndim - 1))
-            inv_rms = saved(lax.rsqrt(jnp.mean(full * full, -1, keepdims=True) + self.epsilon))
-            norm = RMSNorm(value, gain, inv_rms)
-            # Rounding keeps order, so the pass that sums the squares also yields the exact amax of the norm's output.
-            amax = formats.amax(round_to(formats.amax(full * gain, -1, keepdims=True) * inv_rms, value.dtype))
-            x = Tensor(norm, amax=amax)
-        y, residuals = linear.forward(x, args.weights[0].tensor, args.states[0], dx=keep, dw=keep, epilogue=epilogue)
-        return y, (norm, residuals)
-
-    def backward(self, linears: Sequence[Linear], residuals: Any, dy: Array) -> tuple[Any, ...]:
-        dx, dw, tally, d_gain = self._first_backward(linears[0], residuals, Tensor(Plain(dy)))
-        return dx, (dw,), (tally,), d_gain
-
-    def _first_backward(self, linear: Linear, residuals: tuple[RMSNorm | None, Residuals], dy: Tensor) -> Any:
-        norm, d_gain = residuals[0], None
-        dx, dw, tally = linear.backward(residuals[1], dy)
-        if norm is not None and dx is not None:
-            unit, grad = norm.x.astype(jnp.float32) * norm.inv_rms, dx.astype(jnp.float32)
-            d_gain = jnp.sum(grad * unit, range(dx.ndim - 1))
-            grad *= norm.gain
-            mean = jnp.sum(grad * unit / dx.shape[-1], -1, keepdims=True)  # Dividing the sum would be another launch.
-            dx = round_to(norm.inv_rms * (grad - unit * mean), norm.dtype)
-        return dx, dw, tally, d_gain
+def normalized(x: Operand, gain: Array | None, epsilon: float) -> tuple[Operand, RMSNorm | None]:
+    """`rms_norm(x) * gain` as an operand that the cast computes, and the residuals of the norm. No gain, no norm."""
+    if gain is None:
+        return x, None
+    full, gain = x.value.astype(jnp.float32), jnp.expand_dims(gain, range(x.value.ndim - 1))
+    inv_rms = saved(lax.rsqrt(jnp.mean(full * full, -1, keepdims=True) + epsilon))
+    norm = RMSNorm(x=x.value, gain=gain, inv_rms=inv_rms)
+    # Rounding keeps the order of values, so the pass that sums the squares also gives the exact amax of the output.
+    amax = formats.amax(round_to(formats.amax(full * gain, -1, keepdims=True) * inv_rms, norm.dtype))
+    return Operand(source=norm, amax=amax), norm
 
 
-class _MlpResiduals(NamedTuple):
-    first: Any
+def norm_gradients(norm: RMSNorm | None, dy: Array | None) -> tuple[Array | None, Array | None]:
+    """The gradients of the norm's input and of its gain."""
+    if norm is None or dy is None:
+        return dy, None
+    unit, grad = norm.x.astype(jnp.float32) * norm.inv_rms, dy.astype(jnp.float32)
+    d_gain = jnp.sum(grad * unit, range(dy.ndim - 1))
+    grad *= norm.gain
+    mean = jnp.sum(grad * unit / dy.shape[-1], -1, keepdims=True)  # Dividing the sum would be another launch.
+    return round_to(norm.inv_rms * (grad - unit * mean), norm.dtype), d_gain
+
+
+class MlpResiduals(NamedTuple):
+    up: Residuals
     gate_up: QArray | Array
     channel_scale: Array | None
     down: Residuals
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Mlp(NormMatmul):
-    """`(silu(x @ gate) * (x @ up)) @ down`, after a norm if there is a gain. The weights are [d, 2, f] and [f, d]."""
+class GatedMlp:
+    """The two passes of `(silu(x @ gate) * (x @ up)) @ down`, for a dense layer or for groups of rows."""
 
+    gelu: bool = False
     fp8_residuals: bool = False
     smooth: bool = False
-    gelu: bool = False
 
-    def plan(self, sizes: Sizes, args: Arguments) -> Plan:
-        x, (gate_up, down) = args.x, args.weights
-        problem = divide(sizes, dims_of(x.value), dims_of(gate_up.value), 0, 1, [None], whole_k=True)
-        problem = problem._replace(n=(Dim(2), problem.n[1]))  # A device holds both the gate and the up of its channels.
-        second = Problem((), problem.m, problem.n[1:], (Dim(down.value.shape[1]),))
-        # Smoothing scales the weight's rows by this device's channels, so it needs exactly those rows.
-        w_spec = ((), spec_of(down.value)[1]) if self.smooth else spec_of(down.value)
-        layout = lay_out(sizes, second, (), w_spec, self.out, self.settings[1].block_size)
-        linears = self._first(sizes, problem, args, None), self.linear(sizes, 1, second, layout, x, down)
-        return Plan(linears, second.result_shape)
-
-    def forward(self, linears: Sequence[Linear], args: Arguments, keep: bool) -> tuple[Array, _MlpResiduals]:
-        (first, second), w = linears, args.weights[1].tensor
-        epilogue = SwiGLUAmax(self.gelu) if second.waits_for_amax(LHS) and self._is_plain(linears) else None
-        found, residuals = self._first_forward(first, args, keep, epilogue)
-        gate_up, amax = found if epilogue else (found, None)
+    def forward(
+        self, linears: Sequence[LinearPlan], args: Arguments, keep: bool, keep_x: bool, offsets: Array | None = None
+    ) -> tuple[Array, MlpResiduals]:
+        """Without `keep_x`, the caller adds `x` to the residuals of `up` before the backward pass."""
+        (up, down), (w_up, w_down), (of_up, of_down) = linears, args.weights, args.states
+        epilogue = SwiGLUAmax(self.gelu) if down.waits_for_amax(LHS) and self._takes_epilogues(linears) else None
+        gate_up, amax, kept = up.forward(args.x, w_up, of_up, dx=keep, dw=keep_x, offsets=offsets, epilogue=epilogue)
         channel_scale = None
-        if self.smooth and second.settings.recipe.uses_fp8:
-            weight = args.weights[1].value
-            channel_scale = _balance(materialize(_hidden(second, gate_up, None, self.gelu), second.layout.x, 0), weight)
-            w = Tensor(Plain((weight / channel_scale[:, None]).astype(weight.dtype)))
-        stash = keep and self.fp8_residuals and first.settings.recipe.uses_fp8
-        hidden = Tensor(_hidden(second, gate_up, channel_scale, self.gelu), amax=amax)
-        y, down = second.forward(hidden, w, args.states[1], dx=keep, dw=keep and not stash)
-        kept: Any = gate_up
+        if self.smooth and down.settings.recipe.uses_fp8:
+            channel_scale = _balance(materialize(self._hidden(down, gate_up, None), down.layout.x), w_down.value)
+            w_down = Operand.of((w_down.value / channel_scale[:, None]).astype(w_down.value.dtype))
+        stash = keep and self.fp8_residuals and up.settings.recipe.uses_fp8
+        hidden = Operand(source=self._hidden(down, gate_up, channel_scale), amax=amax)
+        result = down.forward(hidden, w_down, of_down, dx=keep, dw=keep and not stash, offsets=offsets)
+        copy = None
         if stash:
-            spec = QuantSpec(quant_spec(first.settings.recipe, LHS).dtype, (1, STASH_BLOCK), pow2=True)
-            kept = saved(first.cast(GRADIENT, Tensor(Plain(gate_up)), None, spec, None).rowwise)
-        return y, _MlpResiduals(residuals, kept, channel_scale, down)
+            spec = QuantSpec(dtype=quant_spec(up.settings.recipe, LHS).dtype, block=(1, STASH_BLOCK), pow2=True)
+            copy = saved(up.cast(GRADIENT, Operand.of(gate_up), None, spec, None, offsets).rowwise)
+        return result.y, MlpResiduals(
+            up=kept, gate_up=copy or gate_up, channel_scale=channel_scale, down=result.residuals
+        )
 
-    def backward(self, linears: Sequence[Linear], residuals: _MlpResiduals, dy: Array) -> tuple[Any, ...]:
-        (first, second), down = linears, residuals.down
-        hidden = _hidden(second, residuals.gate_up, residuals.channel_scale, self.gelu)
-        if down.x is None and not second.constant[1]:
-            # Tied to the cotangent, or XLA may compute it in the forward pass, and keep it.
+    def backward(self, linears: Sequence[LinearPlan], residuals: MlpResiduals, dy: Array) -> Arguments:
+        (up, down), kept = linears, residuals.down
+        hidden = self._hidden(down, residuals.gate_up, residuals.channel_scale)
+        if kept.x is None and not down.constant[1]:
+            # Without this tie to the cotangent, XLA may compute the product in the forward pass, and keep it.
             hidden, dy = lax.optimization_barrier((hidden, dy))
-            down = second.with_x(down, Tensor(hidden))
+            kept = down.with_x(kept, Operand(source=hidden))
         epilogue = None
-        if first.waits_for_amax(GRADIENT) and self._is_plain(linears) and hidden.gate_up_scale is None:
-            epilogue = SwiGLUGradAmax(hidden.gate_up, self.gelu)
-        found, d_down, down_tally = second.backward(down, Tensor(Plain(dy)), epilogue)
-        d_hidden, amax = found if epilogue else (found, None)
+        if up.waits_for_amax(GRADIENT) and self._takes_epilogues(linears) and hidden.gate_up_scale is None:
+            epilogue = SwiGLUGradAmax(gate_up=hidden.gate_up, gelu=self.gelu)
+        d_hidden, amax, d_down, down_tally = down.backward(kept, Operand.of(dy), epilogue)
+        assert d_hidden is not None
         if d_down is not None and residuals.channel_scale is not None:
             d_down = (d_down / residuals.channel_scale[:, None]).astype(d_down.dtype)
-        d_gate_up = Tensor(SwiGLUGrad(hidden, d_hidden), amax=amax)
-        dx, dw, tally, d_gain = self._first_backward(first, residuals.first, d_gate_up)
-        return dx, (dw, d_down), (tally, down_tally), d_gain
+        first = up.backward(residuals.up, Operand(source=SwiGLUGrad(forward=hidden, grad=d_hidden), amax=amax))
+        return Arguments.gradients(first.dx, (first.dw, d_down), (first.tally, down_tally))
 
-    def _is_plain(self, linears: Sequence[Linear]) -> bool:
-        """An epilogue knows no channel scales, and one dtype."""
-        return not self.smooth and linears[1].dtypes[LHS] == self.dtype
+    def _hidden(self, down: LinearPlan, gate_up: QArray | Array, channel_scale: Array | None) -> SwiGLU:
+        if channel_scale is not None:
+            channel_scale = jnp.expand_dims(channel_scale, range(gate_up.ndim - 2))
+        data, scale = (from_bytes(gate_up).data, gate_up.scale) if isinstance(gate_up, QArray) else (gate_up, None)
+        return SwiGLU(
+            gate_up=data, gate_up_scale=scale, channel_scale=channel_scale, dtype=down.dtypes[LHS], gelu=self.gelu
+        )
+
+    def _takes_epilogues(self, linears: Sequence[LinearPlan]) -> bool:
+        """An epilogue applies no channel scales, and has one dtype for its input and its output."""
+        return not self.smooth and linears[1].dtypes[LHS] == linears[0].dtypes[GRADIENT]
 
 
-def _hidden(down: Linear, gate_up: QArray | Array, channel_scale: Array | None, gelu: bool) -> SwiGLU:
-    if channel_scale is not None:
-        channel_scale = jnp.expand_dims(channel_scale, range(gate_up.ndim - 2))
-    if isinstance(gate_up, QArray):
-        return SwiGLU(from_bytes(gate_up).data, gate_up.scale, channel_scale, down.dtypes[LHS], gelu)
-    return SwiGLU(gate_up, None, channel_scale, down.dtypes[LHS], gelu)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormMatmul(WeightOp[WeightPlan, tuple[RMSNorm | None, Residuals]]):
+    """`rms_norm(x, gain) @ w`, for `x` [..., k] and `w` [k, ...]."""
+
+    epsilon: float
+
+    def plan(self, mesh: AbstractMesh, args: Arguments) -> WeightPlan:
+        x, w = dims_of(args.x.value), dims_of(args.weights[0].value)
+        problem = partition(explicit_sizes(mesh), x, w, 0, 1, [self.out], whole_k=True)
+        return self.dense_plan([_after_norm(self, args, problem, self.out)], problem)
+
+    def forward(self, plan: WeightPlan, args: Arguments, keep: bool) -> tuple[Array, tuple[RMSNorm | None, Residuals]]:
+        x, norm = normalized(args.x, args.gain, self.epsilon)
+        result = plan.linears[0].forward(x, args.weights[0], args.states[0], dx=keep, dw=keep)
+        return result.y, (norm, result.residuals)
+
+    def backward(self, plan: WeightPlan, residuals: tuple[RMSNorm | None, Residuals], dy: Array) -> Arguments:
+        result = plan.linears[0].backward(residuals[1], Operand.of(dy))
+        dx, d_gain = norm_gradients(residuals[0], result.dx)
+        return Arguments.gradients(dx, [result.dw], [result.tally], gain=d_gain)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormMlp(WeightOp[WeightPlan, tuple[RMSNorm | None, MlpResiduals]]):
+    """A gated MLP, after a norm if there is a gain. The weights are [d, 2, f] and [f, d]."""
+
+    epsilon: float
+    mlp: GatedMlp
+
+    def plan(self, mesh: AbstractMesh, args: Arguments) -> WeightPlan:
+        (gate_up, down), sizes = (w.value for w in args.weights), explicit_sizes(mesh)
+        first = partition(sizes, dims_of(args.x.value), dims_of(gate_up), 0, 1, [None], whole_k=True)
+        first = first._replace(n=(Dim(2), first.n[1]))  # A device holds both the gate and the up of its channels.
+        second = Problem(batch=(), m=first.m, k=first.n[1:], n=(Dim(down.shape[1]),))
+        # Smoothing scales the weight's rows by this device's channels, so it needs exactly those rows.
+        w_spec = ((), spec_of(down)[1]) if self.mlp.smooth else spec_of(down)
+        layout = lay_out(sizes, second, (), w_spec, self.out, self.settings[1].block_size)
+        return self.dense_plan(
+            [_after_norm(self, args, first, None), self.plan_linear(args, 1, second, layout)], second
+        )
+
+    def forward(
+        self, plan: WeightPlan, args: Arguments, keep: bool
+    ) -> tuple[Array, tuple[RMSNorm | None, MlpResiduals]]:
+        x, norm = normalized(args.x, args.gain, self.epsilon)
+        y, residuals = self.mlp.forward(plan.linears, args._replace(x=x), keep, keep_x=keep)
+        return y, (norm, residuals)
+
+    def backward(self, plan: WeightPlan, residuals: tuple[RMSNorm | None, MlpResiduals], dy: Array) -> Arguments:
+        gradients = self.mlp.backward(plan.linears, residuals[1], dy)
+        dx, d_gain = norm_gradients(residuals[0], gradients.x.value)
+        return gradients._replace(x=Operand.of(dx), gain=d_gain)
+
+
+def _after_norm(op: WeightOp, args: Arguments, problem: Problem, out: Spec | None) -> LinearPlan:
+    """The plan for the first weight. The norm needs whole rows of `x`."""
+    specs = (*spec_of(args.x.value)[:-1], ()), spec_of(args.weights[0].value), out
+    layout = lay_out(explicit_sizes(mesh_of(args)), problem, *specs, op.settings[0].block_size)
+    return dataclasses.replace(op.plan_linear(args, 0, problem, layout), is_residual=True)
 
 
 def _balance(hidden: Array, w: Array) -> Array:
-    """A power of two for each channel that brings its amax, and that of its row of `w`, to their mean."""
+    """A power of two for each channel that brings its amax, and the amax of its row of `w`, to their geometric mean."""
     amaxes = formats.amax(hidden, tuple(range(hidden.ndim - 1))), formats.amax(w, 1)
     of_hidden, of_weight = (formats.bits(amax) >> formats.MANTISSA_BITS for amax in amaxes)
     exponent = jnp.where((of_hidden % 255 > 0) & (of_weight % 255 > 0), (of_weight - of_hidden + 1) // 2, 0)
@@ -159,10 +189,15 @@ def _balance(hidden: Array, w: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def fp8_fused(
-    op: Op, x: Array, gain: Array | None, weights: Sequence[Checked], states: Sequence[Array | None]
+    op: WeightOp,
+    x: Array,
+    gain: Array | None,
+    weights: Sequence[Checked],
+    states: Sequence[Array | None],
+    routing: tuple[Array, ...] = (),
 ) -> Array:
+    """Runs `op` on a layer's arrays. With `routing`, the first axis of each weight is its groups."""
     pairs = zip(weights, op.settings, strict=True)
-    operands = tuple(operand_of(w, range(w.ndim), (0, 1), settings.recipe, RHS) for w, settings in pairs)
-    if isinstance(op, Mlp) and op.out is None:
-        op = dataclasses.replace(op, out=spec_of(x))
-    return op(Arguments(Operand(x), operands, tuple(states), None if gain is None else gain.astype(jnp.float32)))
+    operands = tuple(operand_of(w, weight_role(w.ndim), settings.recipe, bool(routing)) for w, settings in pairs)
+    gain = None if gain is None else gain.astype(jnp.float32)
+    return op(Arguments(x=Operand.of(x), weights=operands, states=tuple(states), gain=gain, routing=routing))

@@ -3,42 +3,43 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from pallas_kernels.prologues import Plain
-
+from .._core import operands
+from .._core.linear import Residuals
+from .._core.operands import Checked, OperandLike
+from .._core.settings import Settings, settings_of
+from .._core.weight_op import Arguments, WeightOp, WeightPlan
+from .._quant.operand import Operand, Role
 from .._quant.recipes import LHS, RHS, Recipe
 from .._quant.state import ScaleState
-from .._sharding.layout import Sizes, Spec, dims_of, divide, lay_out, spec_of
-from .._sharding.meshes import mesh_of, out_spec
-from . import operands
-from .driver import Arguments, Op, Plan
-from .linear import Linear, Residuals, Tensor
-from .operands import Checked, OperandLike
-from .settings import Settings, settings_of
+from .._sharding.layout import Spec, dims_of, lay_out, partition, spec_of
+from .._sharding.meshes import OutSharding, explicit_sizes, mesh_of, out_spec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Matmul(Op):
+class Matmul(WeightOp[WeightPlan, Residuals]):
     k_rank: int = 1
 
-    def plan(self, sizes: Sizes, args: Arguments) -> Plan:
-        x, (w,) = args.x, args.weights
-        problem = divide(sizes, dims_of(x.value), dims_of(w.value), self.batch_rank, self.k_rank, [self.out])
-        layout = lay_out(sizes, problem, spec_of(x.value), spec_of(w.value), self.out, self.settings[0].block_size)
-        return Plan((self.linear(sizes, 0, problem, layout, x, w),), problem.result_shape)
+    def plan(self, mesh: AbstractMesh, args: Arguments) -> WeightPlan:
+        sizes, x, w = explicit_sizes(mesh), args.x.value, args.weights[0].value
+        problem = partition(sizes, dims_of(x), dims_of(w), self.batch_rank, self.k_rank, [self.out])
+        layout = lay_out(sizes, problem, spec_of(x), spec_of(w), self.out, self.settings[0].block_size)
+        return self.dense_plan([self.plan_linear(args, 0, problem, layout)], problem)
 
-    def forward(self, linears: Sequence[Linear], args: Arguments, keep: bool) -> tuple[Array, Residuals]:
-        return linears[0].forward(args.x.tensor, args.weights[0].tensor, args.states[0], dx=keep, dw=keep)
+    def forward(self, plan: WeightPlan, args: Arguments, keep: bool) -> tuple[Array, Residuals]:
+        result = plan.linears[0].forward(args.x, args.weights[0], args.states[0], dx=keep, dw=keep)
+        return result.y, result.residuals
 
-    def backward(self, linears: Sequence[Linear], residuals: Residuals, dy: Array) -> tuple[Any, ...]:
-        dx, dw, tally = linears[0].backward(residuals, Tensor(Plain(dy)))
-        return dx, (dw,), (tally,), None
+    def backward(self, plan: WeightPlan, residuals: Residuals, dy: Array) -> Arguments:
+        result = plan.linears[0].backward(residuals, Operand.of(dy))
+        return Arguments.gradients(result.dx, [result.dw], [result.tally])
 
 
 class Contraction(NamedTuple):
@@ -48,6 +49,11 @@ class Contraction(NamedTuple):
     k_rank: int
     out_order: tuple[int, ...]  # the product's dimensions as the result has them; any left out has size one
 
+    def role(self, tensor: int) -> Role:
+        if tensor == RHS:
+            return Role(tensor=RHS, order=self.rhs_order, rows_rank=self.k_rank)
+        return Role(tensor=LHS, order=self.lhs_order, rows_rank=len(self.lhs_order) - self.batch_rank - self.k_rank)
+
 
 def matmul(
     a: OperandLike,
@@ -55,7 +61,7 @@ def matmul(
     *,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
     recipe: Recipe | str | None = None,
     state: ScaleState | None = None,
     backend: str = "auto",
@@ -68,10 +74,11 @@ def matmul(
     a, b = operands.checked(a, "a"), operands.checked(b, "b")
     if not (a.ndim and b.ndim):
         raise ValueError(f"matmul needs at least one axis on each side, not shapes {a.shape} and {b.shape}.")
-    a_lead, b_lead = max(a.ndim - 2, 0), max(b.ndim - 2, 0)
-    pairs = [(a_lead + i, b_lead + i) for i in range(-max(a_lead, b_lead), 0)]  # negative where a side has no such axis
+    a_outer, b_outer = max(a.ndim - 2, 0), max(b.ndim - 2, 0)
+    # The axes that broadcast against each other. An index is negative where an operand has no such axis.
+    pairs = [(a_outer + i, b_outer + i) for i in range(-max(a_outer, b_outer), 0)]
     shared = [(i, j) for i, j in pairs if i >= 0 and j >= 0 and a.shape[i] == b.shape[j]]
-    contraction = contraction_of(a, b, (([a.ndim - 1], [b_lead]), ([i for i, _ in shared], [j for _, j in shared])))
+    contraction = contraction_of(a, b, (([a.ndim - 1], [b_outer]), ([i for i, _ in shared], [j for _, j in shared])))
     rhs_shift = a.ndim - 2 - len(shared)
 
     def place(i: int, j: int) -> int:
@@ -95,7 +102,7 @@ def dot_general(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
     recipe: Recipe | str | None = None,
     state: ScaleState | None = None,
     backend: str = "auto",
@@ -153,7 +160,7 @@ def _contract(
     settings: Settings,
     contraction: Contraction,
     dtype: DTypeLike | None,
-    out_sharding: Any,
+    out_sharding: OutSharding,
 ) -> Array:
     out = out_spec(out_sharding, mesh_of(lhs, rhs), len(contraction.out_order))
     return fp8_matmul(lhs, rhs, state, settings, contraction, result_dtype(lhs, rhs, dtype), out)
@@ -169,14 +176,14 @@ def fp8_matmul(
     dtype: jnp.dtype,
     out: Spec | None,
 ) -> Array:
-    lhs_order, rhs_order, batch_rank, k_rank, out_order = contraction
-    x = operands.operand_of(lhs, lhs_order, (batch_rank, lhs.ndim - batch_rank - k_rank), settings.recipe, LHS)
-    w = operands.operand_of(rhs, rhs_order, (batch_rank, k_rank), settings.recipe, RHS)
+    _, _, batch_rank, k_rank, out_order = contraction
+    x = operands.operand_of(lhs, contraction.role(LHS), settings.recipe, batch_rank)
+    w = operands.operand_of(rhs, contraction.role(RHS), settings.recipe, batch_rank)
     rank = lhs.ndim + rhs.ndim - batch_rank - 2 * k_rank
     dropped = [i for i in range(rank) if i not in out_order]
     if out is not None:
         out = tuple(() if i in dropped else out[out_order.index(i)] for i in range(rank))
     y_dtype = jnp.dtype(jnp.float32) if dtype == jnp.float64 else dtype
     op = Matmul(settings=(settings,), dtype=y_dtype, out=out, batch_rank=batch_rank, k_rank=k_rank)
-    y = op(Arguments(x, (w,), (state,)))
+    y = op(Arguments(x=x, weights=(w,), states=(state,)))
     return lax.squeeze(y.astype(dtype).transpose([*dropped, *out_order]), range(len(dropped)))

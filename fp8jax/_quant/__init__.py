@@ -1,1 +1,1 @@
-"""Formats, recipes, the quantized array, scale state, and the casts."""
+"""Formats, recipes, the quantized array, the operand, the descriptors of a cast and a GEMM, and scale state."""

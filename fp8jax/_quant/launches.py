@@ -1,4 +1,4 @@
-"""Making one launch of the small work that every layer does."""
+"""Helpers that make XLA fuse small per-layer kernels into one launch."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,9 +6,10 @@ from jax import Array, lax
 
 
 def shared_positions(length: int) -> Array:
-    """From `-length` to -1. On a GPU, XLA joins kernels of one shape that read one array, as all layers do this.
+    """The integers from `-length` to -1, as one array that all layers share.
 
-    Without the barrier each would get a copy of the constant. Counting from zero would launch a kernel to fill it.
+    On a GPU, XLA fuses kernels of one shape that read the same array. Without the barrier, each layer would get its
+    own copy of the constant. If it counted from zero, XLA would make it an iota, and launch a kernel to fill it.
     """
     return lax.optimization_barrier(np.arange(-length, 0, dtype=np.int32))
 

@@ -1,6 +1,5 @@
-"""Casts to 4 and 6 bits: MXFP4, MXFP6 and NVFP4. E4M3 has every value of theirs, so it holds them, a byte each."""
+"""Casts to 4 and 6 bits: MXFP4, MXFP6 and NVFP4. Each element is stored as the E4M3 byte of the same value."""
 
-import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
 
@@ -12,7 +11,9 @@ from jax.typing import DTypeLike
 
 from . import formats
 from .blocks import block_amax, spread
-from .qarray import QArray, Quantized
+from .descriptors import Cast
+from .operand import Operand
+from .qarray import QArray
 from .recipes import QuantSpec
 
 HADAMARD = 16
@@ -20,42 +21,29 @@ _SMALLEST_BLOCK_SCALE = float(jnp.finfo(formats.E4M3).smallest_subnormal)
 _EXPONENT = -1 << formats.MANTISSA_BITS
 
 TensorAmax = Callable[[Array], Array]
-"""From the amaxes of a copy's blocks to those of its tensor scales, each of which covers as many blocks."""
+"""From the amaxes of a copy's blocks, the amaxes for its tensor scales: one, or one for each example or group."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class TwoLevel(QArray):
-    """NVFP4: each of `scale` is a value of E4M3, and lies under a float32 scale."""
-
-    tensor_scale: Array = None  # type: ignore[assignment]
-
-    def as_one_level(self) -> QArray:
-        return QArray(self.data, self.scale * self.tensor_scale, self.block, self.orig_dtype)
-
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
-        return self.as_one_level().dequantize(dtype)
-
-
-def both_orientations(x: Array, spec: QuantSpec, amaxes: Sequence[TensorAmax | None], count: bool) -> Quantized:
-    """The rowwise and the columnwise copy of a matrix, or None where `amaxes` has None."""
-    x, (of_rows, of_columns) = x.astype(jnp.float32), amaxes
+def cast_matrix(cast: Cast, x: Array, tensor_amaxes: Sequence[TensorAmax]) -> Operand:
+    """`tensor_amaxes` has a function for the rowwise copy, and one for the columnwise copy."""
+    x, spec = x.astype(jnp.float32), cast.spec
     keys: Sequence[Array | None] = list(jax.random.split(_key_for(x, spec.key))) if spec.stochastic else [None] * 2
     columns = rotated(x.T, spec.key) if spec.hadamard else x.T
-    rowwise = None if of_rows is None else quantize(x, spec, spec.block, of_rows, keys[0])
-    columnwise = None if of_columns is None else quantize(columns, spec, spec.block, of_columns, keys[1])
-    counts = None if not count else _counts(x, rowwise) if rowwise else _counts(columns, columnwise)  # type: ignore[arg-type]
-    return Quantized(rowwise, columnwise, formats.amax(x), counts)
+    rowwise = quantize(x, spec, spec.block, tensor_amaxes[0], keys[0]) if cast.rowwise else None
+    columnwise = quantize(columns, spec, spec.block, tensor_amaxes[1], keys[1]) if cast.columnwise else None
+    counted = rowwise or columnwise
+    counts = _counts(x if rowwise else columns, counted) if cast.count and counted else None
+    return Operand(rowwise=rowwise, columnwise=columnwise, amax=formats.amax(x), counts=counts)
 
 
 def quantize(
     x: Array, spec: QuantSpec, block: Sequence[int], tensor_amax: TensorAmax, key: Array | None = None
 ) -> QArray:
-    """`block` has the rank of `x`. With a key, rounding is stochastic, and NVFP4's scales round up lest it clip."""
+    """`block` has the rank of `x`. With a key, elements round at random, and NVFP4's scales round up."""
     assert spec.element is not None
     x, top = x.astype(jnp.float32), formats.largest(spec.element)
-    amax = block_amax(x, block)
-    if spec.pow2:  # The OCP's rule: the amax lands in the format's top binade, whose end it may pass.
+    amax, outer = block_amax(x, block), None
+    if spec.pow2:  # The OCP's rule: the scaled amax has the format's largest exponent, and so may saturate.
         scale = _power_below(amax) * 2.0 ** (1 - jnp.finfo(spec.element).maxexp)
         whole = scale = jnp.where(jnp.isfinite(amax), jnp.maximum(scale, formats.MIN_SCALE), jnp.nan)
     else:
@@ -70,29 +58,30 @@ def quantize(
         whole = scale * of_block
 
     def stochastic(steps: Array) -> Array:
-        return jnp.floor(steps) + (jax.random.uniform(key, steps.shape, steps.dtype) < steps - jnp.floor(steps))  # type: ignore[arg-type]
+        assert key is not None
+        return jnp.floor(steps) + (jax.random.uniform(key, steps.shape, steps.dtype) < steps - jnp.floor(steps))
 
     scaled = formats.divided(x, spread(lax.optimization_barrier(whole), block, x.shape))
     data = _rounded(scaled, spec.element, jnp.round if key is None else stochastic).astype(spec.dtype)
-    return QArray(data, scale, tuple(block)) if spec.pow2 else TwoLevel(data, scale, tuple(block), tensor_scale=outer)
+    return QArray(data, scale, tuple(block), tensor_scale=outer)
 
 
 def rotated(x: Array, key: tuple[int, ...]) -> Array:
-    """Each 16 elements of a row under a Hadamard matrix with random signs, which spreads an outlier over them all.
+    """Multiplies each 16 elements of a row by a Hadamard matrix with random signs, to spread an outlier over them.
 
-    It is orthogonal, so it cancels between the two operands of a GEMM. A short last block stays as it is.
+    The matrix is orthogonal, so it cancels between the two operands of a GEMM. A short last block stays as it is.
     """
     length = x.shape[1] // HADAMARD * HADAMARD
     signs = 1.0 - 2 * np.unpackbits(np.frombuffer(hashlib.sha256(repr(key).encode()).digest(), np.uint8))[:HADAMARD]
     blocks = x[:, :length].reshape(-1, HADAMARD) * np.float32(signs / HADAMARD**0.5)[None]
-    for _ in range(HADAMARD.bit_length() - 1):  # Butterflies fuse with the cast, as a GEMM would not.
+    for _ in range(HADAMARD.bit_length() - 1):  # XLA fuses these butterflies into the cast. A GEMM would not fuse.
         even, odd = blocks[:, ::2], blocks[:, 1::2]
         blocks = jnp.concatenate([even + odd, even - odd], axis=1)
     return jnp.concatenate([blocks.reshape(len(x), length), x[:, length:]], axis=1)
 
 
 def _key_for(x: Array, key: tuple[int, ...]) -> Array:
-    """The recipe's key and a checksum of `x`, so that each step and each layer draws anew with no key passed along."""
+    """Folds a checksum of `x` into the recipe's key, so that each step and layer gets different random bits."""
     checksum = lax.bitcast_convert_type(x, jnp.uint32) * (2 * lax.iota(jnp.uint32, x.size).reshape(x.shape) + 1)
     mixed = (checksum ^ (checksum >> 16)).sum(dtype=jnp.uint32)
     return jax.random.fold_in(jax.random.wrap_key_data(jnp.array(key, jnp.uint32), impl="threefry2x32"), mixed)
@@ -103,7 +92,7 @@ def _power_below(magnitude: Array) -> Array:
 
 
 def _rounded(x: Array, dtype: DTypeLike, to_whole: Callable[[Array], Array]) -> Array:
-    """To a value of `dtype`, in float32. It saturates, and keeps a NaN."""
+    """Rounds to a value of `dtype`, held in float32. Large values saturate, and a NaN stays one."""
     limits = jnp.finfo(dtype)
     magnitude = jnp.minimum(jnp.abs(x), float(limits.max))
     step = jnp.maximum(_power_below(magnitude), float(limits.smallest_normal)) * float(limits.eps)
@@ -111,6 +100,6 @@ def _rounded(x: Array, dtype: DTypeLike, to_whole: Callable[[Array], Array]) -> 
 
 
 def _counts(x: Array, copy: QArray) -> Array:
-    """So few bits clip and flush by design. What tells of trouble is a whole block that is lost."""
+    """These formats saturate and flush by design, so only a whole block that became zero counts as flushed."""
     is_lost = spread(block_amax(copy.data, copy.block) == 0, copy.block, x.shape) & (x != 0)
     return jnp.stack([jnp.float32(0), is_lost.sum(dtype=jnp.float32), (~jnp.isfinite(x)).sum(dtype=jnp.float32)])

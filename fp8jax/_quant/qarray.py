@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,14 @@ class QArray:
     scale: Array
     block: Any = dataclasses.field(default=None, metadata={"static": True})  # a size for each trailing axis, or None
     orig_dtype: DTypeLike = dataclasses.field(default=np.dtype("float32"), metadata={"static": True})
+    # NVFP4 only: each of `scale` is a value of E4M3, and this float32 scale multiplies it.
+    tensor_scale: Array | None = dataclasses.field(default=None, kw_only=True)
+    # While `data` is held as bytes, the FP8 dtype that they encode.
+    bytes_of: jnp.dtype | None = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
+
+    @property
+    def format(self) -> jnp.dtype:
+        return self.data.dtype if self.bytes_of is None else self.bytes_of
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,19 +53,27 @@ class QArray:
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
         """`data * scale`, computed in float32."""
         data = self.data.astype(jnp.float32)
-        full = data * spread(self.scale, full_block(self.block, self.ndim), self.shape)
+        full = data * spread(with_one_level(self).scale, full_block(self.block, self.ndim), self.shape)
         # Rounding up can carry a value from the top of float32's range past it.
         top = formats.largest(jnp.float32)
         return lax.stop_gradient(jnp.where(jnp.isinf(data), full, jnp.clip(full, -top, top)).astype(dtype))
 
 
-class Quantized(NamedTuple):
-    """One pass over a matrix [m, n]. An orientation that was not asked for is None."""
+def with_one_level(x: QArray) -> QArray:
+    """`x` with its tensor scale, if it has one, multiplied into the scales of its blocks."""
+    return x if x.tensor_scale is None else dataclasses.replace(x, scale=x.scale * x.tensor_scale, tensor_scale=None)
 
-    rowwise: QArray | None  # [m, n]
-    columnwise: QArray | None  # [n, m], with its own blocks along m
-    amax: Array  # float32 scalar; not finite if any element is not. With finer scales it comes only with the counts.
-    counts: Array | None  # float32 [3]: elements that saturated, were flushed to zero, were not finite
+
+def as_bytes(x: QArray) -> QArray:
+    """The form of FP8 data between equations.
+
+    On a CPU, XLA widens FP8 to 16 bits before a collective, and `scan` stacks it at three bytes an element.
+    """
+    return dataclasses.replace(x, data=lax.bitcast_convert_type(x.data, jnp.uint8), bytes_of=x.data.dtype)
+
+
+def from_bytes(x: QArray) -> QArray:
+    return dataclasses.replace(x, data=lax.bitcast_convert_type(x.data, x.format), bytes_of=None)
 
 
 def quantize(
@@ -101,7 +117,9 @@ def full_block(block: tuple[int, ...] | None, ndim: int) -> tuple[int, ...]:
 def checked_array(x: ArrayLike, name: str) -> Array:
     x = jnp.asarray(x)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} is {x.dtype}, and FP8 has no complex form. Use its real and imaginary parts apart.")
+        raise TypeError(
+            f"{name} is {x.dtype}, and FP8 has no complex form. Multiply its real and imaginary parts separately."
+        )
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} is {x.dtype}, but must be floating point. Convert it with .astype(jnp.bfloat16).")
     if x.dtype.itemsize < 2:

@@ -18,7 +18,6 @@ GEMMS = ("forward", "dgrad", "wgrad")
 LHS, RHS, GRADIENT = range(3)
 MAX_HISTORY = 65_536
 MAX_MARGIN = 32
-_OPERANDS = {"forward": (LHS, RHS), "dgrad": (GRADIENT, RHS), "wgrad": (LHS, GRADIENT)}
 
 
 class Delay(NamedTuple):
@@ -36,18 +35,10 @@ class QuantSpec(NamedTuple):
     block: Block  # with the contraction last
     pow2: bool  # scales are rounded up to powers of two
     delay: Delay | None = None  # None takes each scale from its block's own amax
-    element: jnp.dtype | None = None  # a narrower format, whose values `dtype` holds; if not `pow2`, it is NVFP4
+    element: jnp.dtype | None = None  # a format of 4 or 6 bits, stored in `dtype`; without `pow2`, it is NVFP4
     stochastic: bool = False
-    hadamard: bool = False  # of the columnwise copy
-    key: tuple[int, ...] = ()  # for those two
-
-
-class GemmSpec(NamedTuple):
-    """`a @ b.T`. An operand with no spec stays in high precision."""
-
-    a: QuantSpec | None
-    b: QuantSpec | None
-    promote: bool
+    hadamard: bool = False  # rotate the columnwise copy
+    key: tuple[int, ...] = ()  # seeds stochastic rounding and the rotation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +62,7 @@ class Recipe:
     reduction_dtype: DTypeLike | None = None
 
     _name: ClassVar[str]
-    _elements: ClassVar[tuple[DTypeLike, ...]] = ()  # its dtypes, if they have under 8 bits
+    _elements: ClassVar[tuple[DTypeLike, ...]] = ()  # the formats that it allows, if they have under 8 bits
     _blocks: ClassVar[tuple[Block, Block, Block]]  # of LHS, RHS and GRADIENT, with the contraction last
 
     def __post_init__(self) -> None:
@@ -104,7 +95,7 @@ class Recipe:
         return self.high_precision != GEMMS
 
     def without_fp8(self) -> Self:
-        """This recipe with no GEMM quantized. Its scale state keeps its shape, and stands still."""
+        """This recipe with no GEMM quantized. Its scale state keeps its shape, and is not updated."""
         return dataclasses.replace(self, high_precision=GEMMS)
 
 
@@ -130,8 +121,8 @@ class DelayedScaling(Recipe):
         margin: Headroom, in powers of two. It may be fractional.
         interval: How many steps make one entry of the history, which is their maximum.
         algo: "max" scales by the largest entry, "most_recent" by the newest.
-        rescale: Cast a tensor again, from its own amax, if it would saturate or lies 2⁶ below the history. An empty
-            history is treated so in any case.
+        rescale: Cast a tensor again, from its own amax, if it would saturate or lies 2⁶ below the history. With an
+            empty history, a tensor is always cast from its own amax.
     """
 
     history_len: int = 16
@@ -270,7 +261,7 @@ class NVFP4(Recipe):
 
 
 def _key_words(key: Any) -> tuple[int, ...]:
-    """A key as two numbers, which can be hashed."""
+    """A key as two integers, so that the recipe can be hashed."""
     if isinstance(key, jax.core.Tracer):
         raise ValueError("NVFP4's key must be made outside jit. It need not change: each step draws anew from it.")
     if isinstance(key, numbers.Integral):
@@ -288,7 +279,7 @@ RECIPES: dict[str, type[Recipe]] = {kind._name: kind for kind in _KINDS}
 
 
 def get_recipe(name: str, **options: Any) -> Recipe:
-    """By its name in any letter case: current, delayed, rowwise, block, mxfp8, mxfp6, mxfp4, nvfp4 or bf16."""
+    """A recipe by its name, in any case: current, delayed, rowwise, block, mxfp8, mxfp6, mxfp4, nvfp4 or bf16."""
     key = name.strip().lower()
     if key not in (*RECIPES, "bf16"):
         raise ValueError(f"Unknown recipe {name!r}. Use one of {', '.join(RECIPES)} or bf16.")
@@ -318,17 +309,13 @@ def quant_spec(recipe: Recipe, tensor: int) -> QuantSpec:
     return recipe._spec(tensor)
 
 
-def gemm_spec(recipe: Recipe, gemm: str) -> GemmSpec:
-    a, b = (None if gemm in recipe.high_precision else recipe._spec(tensor) for tensor in _OPERANDS[gemm])
-    return GemmSpec(a, b, promote=gemm not in recipe.fast_accumulation)
-
-
-def dtype_of(recipe: Recipe, tensor: int) -> DTypeLike:
-    return recipe._spec(tensor).dtype
-
-
 def block_of(recipe: Recipe, tensor: int) -> Block:
     return recipe._spec(tensor).block
+
+
+def gemm_spec(recipe: Recipe, gemm: str, tensor: int) -> QuantSpec | None:
+    """How `tensor` is quantized for one GEMM, or None if that GEMM stays in high precision."""
+    return None if gemm in recipe.high_precision else recipe._spec(tensor)
 
 
 def _gemm_names(field: str, names: str | Iterable[str]) -> tuple[str, ...]:

@@ -62,32 +62,32 @@ def update_state(state: Tree, observed: Any, axis_name: Hashable | None = None) 
 
 
 def advanced(arrays: dict[KeyPath, Array], tallies: dict[KeyPath, Array]) -> dict[KeyPath, Array]:
-    """Under `jit`, the histories of one type advance as one array, in a few kernels however many layers there are."""
+    """Each state after a step. Under `jit`, equal shapes are stacked, so that all layers take a few kernels."""
     alike: dict[Any, list[KeyPath]] = {}
     for path, array in arrays.items():
         can_stack = tally.has_history(array) and isinstance(array, jax.core.Tracer)
         alike.setdefault((jax.typeof(array), jax.typeof(tallies[path])) if can_stack else path, []).append(path)
-    found = {}
+    updated = {}
     for paths in alike.values():
         if len(paths) == 1:
-            found[paths[0]] = tally.advance(arrays[paths[0]], tallies[paths[0]])
+            updated[paths[0]] = tally.advance(arrays[paths[0]], tallies[paths[0]])
         else:
             old, seen = (jnp.stack([of[path] for path in paths]) for of in (arrays, tallies))
             new = tally.advance(old, seen)
-            # Plain slices would be a launch each. XLA joins those that read one small array, as these do.
+            # Each plain slice would be a launch. XLA fuses these selects into one, since they all read `moved`.
             moved = (new != old).any(range(1, new.ndim))
-            found |= {path: jnp.where(moved[i], new[i], arrays[path]) for i, path in enumerate(paths)}
-    return found
+            updated |= {path: jnp.where(moved[i], new[i], arrays[path]) for i, path in enumerate(paths)}
+    return updated
 
 
 def health(observed: Any) -> Any:
     """The `Health` in the gradient of a `ScaleState`; for a tree of gradients, a dict of them by layer path."""
-    found = {
+    by_layer = {
         _layer_path(path): Health(tally.observed_amax(leaf), *tally.shares(leaf))
         for path, leaf in jax.tree.leaves_with_path(observed)
         if holds_scales(path)
     }
-    return found[""] if isinstance(observed, ScaleState) else found
+    return by_layer[""] if isinstance(observed, ScaleState) else by_layer
 
 
 def adapt_state(state: Any, recipe: Recipe | str) -> Any:

@@ -1,15 +1,24 @@
-"""How a matmul divides over the axes of a mesh.
+"""How a matmul is partitioned over the axes of a mesh.
 
 Each mesh axis splits the work along one of batch, m, k and n, or not at all. An array may be stored over more axes
 than the work needs: `x` over those that split n (sequence parallelism), `w` over those that split m (FSDP), and `y`
 over those that split k. Such an array is quantized as it is stored, and gathered as FP8; its gradient, or `y` itself,
 is reduce-scattered. Any other difference is resharded, in 16 or 32 bits, around the op.
+
+For example, take a mesh with fsdp=4 and tensor=2, `x` [1024, 512] as P("fsdp") and `w` [512, 256] as
+P("fsdp", "tensor"):
+
+1. `partition` gives "fsdp" to m and "tensor" to n. No axis shards k in both operands, so k stays whole.
+2. `lay_out` finds that `w` is also stored over "fsdp", which splits m. So the rows of `w` are
+   `Side(spec=(("fsdp",),), extra=(("fsdp",),), shape=(128,), gathered_shape=(512,))`.
+3. Each device casts its [128, 128] of `w`, gathers FP8 over "fsdp" to [512, 128], and multiplies its [256, 512] of
+   `x` by that. In wgrad, it reduce-scatters its [512, 128] back to [128, 128].
 """
 
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -45,14 +54,18 @@ class Problem(NamedTuple):
 class Side:
     """The dimensions of an array that make the rows, or the columns, of its matrix."""
 
-    spec: Spec = ()
-    extra: Spec = ()  # the end of each entry of `spec`, which a GEMM needs gathered
-    shape: tuple[int, ...] = ()  # on one device
-    gathered_shape: tuple[int, ...] = ()
+    spec: Spec = ()  # the mesh axes that each dimension is stored over
+    extra: Spec = ()  # those of them that a GEMM gathers; they come last in each entry of `spec`
+    shape: tuple[int, ...] = ()  # as one device stores it
+    gathered_shape: tuple[int, ...] = ()  # as one device's GEMM reads it
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def gathered_size(self) -> int:
+        return math.prod(self.gathered_shape)
 
 
 class Matrix(NamedTuple):
@@ -73,6 +86,21 @@ class Matrix(NamedTuple):
     def gathered_axes(self) -> Axes:
         return flat(self.rows.extra + self.cols.extra)
 
+    def stacked(self, length: int) -> "Matrix":
+        """`length` such matrices, one above the other."""
+        rows = self.rows
+        stack = Side(
+            spec=((), *rows.spec),
+            extra=((), *rows.extra),
+            shape=(length, *rows.shape),
+            gathered_shape=(length, *rows.gathered_shape),
+        )
+        return Matrix(stack, self.cols)
+
+    def inside_shard_map(self) -> "Matrix":
+        """One device's shard as an array of its own. A GEMM still gathers the `extra` axes."""
+        return Matrix(*(dataclasses.replace(side, spec=((),) * len(side.spec)) for side in self))
+
 
 class Layout(NamedTuple):
     batch: Spec
@@ -85,28 +113,33 @@ def flat(spec: Sequence[Axes]) -> Axes:
     return tuple(axis for axes in spec for axis in axes)
 
 
-def count(sizes: Sizes, axes: Axes) -> int:
+def shard_count(sizes: Sizes, axes: Axes) -> int:
     return math.prod(sizes[axis] for axis in axes)
 
 
-def type_of(x: Any) -> Any:
-    """Of an array; a type stands for itself."""
+def type_of(x: Array | jax.core.ShapedArray) -> jax.core.ShapedArray:
+    """An array's type. Plans are also made from types alone, during abstract evaluation."""
     return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
 
 
 def spec_of(x: Array) -> Spec:
-    return padded(type_of(x).sharding.spec, x.ndim)
+    return full_spec(type_of(x).sharding.spec, x.ndim)
 
 
 def dims_of(x: Array) -> Dims:
     return tuple(map(Dim, x.shape, spec_of(x)))
 
 
-def padded(spec: PartitionSpec, ndim: int) -> Spec:
+def full_spec(spec: PartitionSpec, ndim: int) -> Spec:
+    """`spec` with a tuple of axes for each of `ndim` dimensions."""
     entries = [() if entry is None else (entry,) if isinstance(entry, str) else tuple(entry) for entry in spec]
     if len(entries) > ndim:
         raise ValueError(f"{spec} has more entries than the result has axes, which is {ndim}.")
     return (*entries, *[()] * (ndim - len(entries)))
+
+
+def only_over(axes: Collection[str], spec: Spec) -> Spec:
+    return tuple(tuple(axis for axis in entry if axis in axes) for entry in spec)
 
 
 def partition_spec(spec: Spec) -> PartitionSpec:
@@ -114,20 +147,21 @@ def partition_spec(spec: Spec) -> PartitionSpec:
 
 
 def claim(sizes: Sizes, taken: set[str], dim: Dim, wanted: Axes) -> Dim:
-    """`dim`, split further by each wanted axis that is not taken and divides it."""
+    """`dim`, split further by each wanted axis that is in `sizes`, is not taken, and divides its length."""
     for axis in wanted:
-        if axis not in taken and dim.size % count(sizes, (*dim.axes, axis)) == 0:
+        if axis in sizes and axis not in taken and dim.size % shard_count(sizes, (*dim.axes, axis)) == 0:
             taken.add(axis)
             dim = Dim(dim.size, (*dim.axes, axis))
     return dim
 
 
-def divide(
+def partition(
     sizes: Sizes, x: Dims, w: Dims, batch_rank: int, k_rank: int, wishes: Sequence[Spec | None], whole_k: bool = False
 ) -> Problem:
     """Gives each mesh axis its part, for `x` [*batch, *m, *k] and `w` [*batch, *k, *n].
 
-    The result is split as each of `wishes` asks in turn, where None follows the operands.
+    Axes go first to a contraction that both operands shard alike. Then the result is split as each of `wishes` asks,
+    where None follows the operands' shardings. Axes that are left may split a contraction that one operand shards.
     """
     k_start, n_start = len(x) - k_rank, batch_rank + k_rank
     batch = [ours if ours.axes else theirs for ours, theirs in zip(x[:batch_rank], w, strict=False)]
@@ -162,17 +196,22 @@ def lay_out(sizes: Sizes, problem: Problem, x: Spec, w: Spec, y: Spec | None, bl
     return Layout(tuple(dim.axes for dim in batch), matrix(m, k, x, n), matrix(k, n, w, m), matrix(m, n, y, k))
 
 
+def unsharded(rows: Sequence[int], cols: Sequence[int]) -> Matrix:
+    return Matrix(*(side({}, tuple(map(Dim, shape))) for shape in (rows, cols)))
+
+
 def side(sizes: Sizes, dims: Dims, given: Spec = (), allowed: Collection[str] = (), block: int = 1) -> Side:
-    gathered = [dim.size // count(sizes, dim.axes) for dim in dims]
+    """`dims` as they split the work, and stored over those further axes of `given` that are `allowed`."""
+    gathered = [dim.size // shard_count(sizes, dim.axes) for dim in dims]
     shape: list[int] = list(gathered)
     extra: list[Axes] = [()] * len(dims)
     for i in reversed(range(len(given))):
         axes = tuple(axis for axis in given[i] if axis in allowed)
-        piece, remainder = divmod(gathered[i], count(sizes, axes))
-        if count(sizes, axes) == 1 or not (remainder or piece * math.prod(shape[i + 1 :]) % block):
+        piece, remainder = divmod(gathered[i], shard_count(sizes, axes))
+        if shard_count(sizes, axes) == 1 or not (remainder or piece * math.prod(shape[i + 1 :]) % block):
             shape[i], extra[i] = piece, axes
     spec = tuple(dim.axes + more for dim, more in zip(dims, extra, strict=True))
-    moving = tuple(axes if count(sizes, axes) > 1 else () for axes in extra)
+    moving = tuple(axes if shard_count(sizes, axes) > 1 else () for axes in extra)
     return Side(spec, moving, tuple(shape), tuple(gathered))
 
 

@@ -1,31 +1,37 @@
-"""A function of each device's own matrices, called on whole arrays of any rank.
+"""Running a function of one device's matrices on whole arrays of any rank.
 
-An array's dimensions are `[*lead, *rows, *cols]`. A shard is folded into a matrix, the function is mapped over the
-lead dimensions, and its results are unfolded. Scales and statistics keep that form, with 1 where they do not vary.
+An array's dimensions are `[*batch, *rows, *cols]`. Each shard is folded into a matrix, the function is mapped over
+the batch, and its results are unfolded. Scales and statistics have the same rank, with 1 where they do not vary.
 """
 
+import abc
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Sequence
+from typing import Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import WHOLE, Block
 
-from .layout import Matrix, Side, Sizes, Spec, count, partition_spec, scale_dims, spec_of
-from .meshes import placed
+from .layout import Matrix, Side, Sizes, Spec, partition_spec, scale_dims, shard_count, spec_of
+from .meshes import reshard
+
+Runner = TypeVar("Runner")
+Operands = Sequence[object]
+"""Pytrees of arrays. The arrays of each are sharded as the op's matrix at the same index."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """A result with one element for each `block` of `matrix`."""
+class ResultType:
+    """An array with one element for each `block` of `matrix`."""
 
     matrix: Matrix
-    dtype: Any
+    dtype: DTypeLike
     block: Block = (1, 1)
 
     @property
@@ -42,46 +48,48 @@ class Stored:
         return tuple(() if size == WHOLE else axes for side, size in sides for axes in side.spec)
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(length * count(sizes, axes) for length, axes in zip(self.shard_shape, self.spec, strict=True))
+        return tuple(size * shard_count(sizes, axes) for size, axes in zip(self.shard_shape, self.spec, strict=True))
 
 
-class LocalOp(Protocol):
-    """A frozen dataclass. Its operands are pytrees, each of which lies as the matrix in the same place does."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LocalOp(abc.ABC, Generic[Runner]):
+    """The work of one device, with the layout of what it reads and writes."""
 
-    @property
-    def matrices(self) -> tuple[Matrix, ...]: ...
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        """A letter for each side of each matrix. Sides with one letter are sharded alike."""
+    matrices: tuple[Matrix, ...]
+    labels: tuple[str, ...]  # A letter for each side of each matrix. Sides with the same letter are sharded alike.
 
     @property
-    def results(self) -> Any:
-        """What `run` returns, with a `Stored` for each array."""
+    @abc.abstractmethod
+    def results(self) -> object:
+        """The pytree that `run` returns, with a `ResultType` for each array."""
 
-    def with_hints(self, lead: int, operands: Sequence[Any]) -> tuple[Self, Sequence[Any]]:
-        """With any operands that only steer XLA's choice of shardings."""
+    @abc.abstractmethod
+    def partitioned(self, sizes: Sizes, operands: Operands, specs: Sequence[Spec]) -> Self:
+        """This op over Auto axes. `specs` is XLA's proposal for each operand's first array, and then for the result."""
 
-    def divided(self, sizes: Sizes, operands: Sequence[Any], specs: Sequence[Spec]) -> Self:
-        """This op over Auto axes, given how XLA would shard the first array of each operand, and of the results."""
+    @abc.abstractmethod
+    def run(self, backend: Runner, operands: Operands) -> object:
+        """The results on one device, whose operands are folded into matrices."""
 
-    def run(self, backend: Any, *operands: Any) -> Any: ...
+    def with_hints(self, batch_rank: int, operands: Operands) -> tuple[Self, Operands]:
+        """Adds operands that only steer XLA's choice of shardings."""
+        return self, operands
 
 
-def lead_shape(operands: Any, lead: int) -> tuple[int, ...]:
-    return jnp.broadcast_shapes(*(leaf.shape[:lead] for leaf in jax.tree.leaves(operands)))
+def batch_shape(operands: Operands, batch_rank: int) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(*(leaf.shape[:batch_rank] for leaf in jax.tree.leaves(operands)))
 
 
-def lead_spec(operands: Any, lead: int) -> Spec:
+def batch_spec(operands: Operands, batch_rank: int) -> Spec:
     specs = [spec_of(leaf) for leaf in jax.tree.leaves(operands)]
-    return tuple(next((spec[i] for spec in specs if spec[i]), ()) for i in range(lead))
+    return tuple(next((spec[i] for spec in specs if spec[i]), ()) for i in range(batch_rank))
 
 
-def operand_specs(op: LocalOp, lead: Spec, operands: Sequence[Any]) -> list[Spec]:
-    """One for each leaf. A prologue's arrays may differ in the rank of their columns, which align at the end."""
+def operand_specs(op: LocalOp, batch: Spec, operands: Operands) -> list[Spec]:
+    """A spec for each array. A prologue's arrays may differ in the rank of their columns, which align at the end."""
 
     def spec(shape: tuple[int, ...], matrix: Matrix) -> Spec:
-        rows = lead + matrix.rows.spec
+        rows = batch + matrix.rows.spec
         cols = ((),) * len(shape) + matrix.cols.spec
         whole = rows + cols[len(cols) + len(rows) - len(shape) :]
         return tuple(axes if length > 1 else () for length, axes in zip(shape, whole, strict=True))
@@ -90,42 +98,42 @@ def operand_specs(op: LocalOp, lead: Spec, operands: Sequence[Any]) -> list[Spec
     return [spec(leaf.shape, matrix) for operand, matrix in pairs for leaf in jax.tree.leaves(operand)]
 
 
-def on_shards(op: LocalOp, backend: Any, lead: int, operands: Sequence[Any]) -> list[Array]:
-    """The leaves of the results on one device."""
-    shape = lead_shape(operands, lead)
+def on_shards(op: LocalOp[Runner], backend: Runner, batch_rank: int, operands: Operands) -> list[Array]:
+    """The arrays of the results on one device."""
+    batch = batch_shape(operands, batch_rank)
 
     def fold(x: Array, rows: Side) -> Array:
-        middle = lead + len(rows.shape)
-        matrix = math.prod(x.shape[lead:middle]), math.prod(x.shape[middle:])
-        if math.prod(x.shape[:lead]) == 1:
+        middle = batch_rank + len(rows.shape)
+        matrix = math.prod(x.shape[batch_rank:middle]), math.prod(x.shape[middle:])
+        if math.prod(x.shape[:batch_rank]) == 1:
             return x.reshape(matrix)
-        return jnp.broadcast_to(x, shape + x.shape[lead:]).reshape(-1, *matrix)
+        return jnp.broadcast_to(x, batch + x.shape[batch_rank:]).reshape(-1, *matrix)
 
     pairs = zip(operands, op.matrices, strict=False)
     folded = [jax.tree.map(lambda x, rows=matrix.rows: fold(x, rows), operand) for operand, matrix in pairs]
     leaves, tree = jax.tree.flatten(folded)
 
     def run(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(op.run(backend, *jax.tree.unflatten(tree, leaves)))
+        return jax.tree.leaves(op.run(backend, jax.tree.unflatten(tree, leaves)))
 
-    mapped: Callable[..., list[Array]] = run
-    if math.prod(shape) > 1:
-        mapped = jax.vmap(run, tuple(0 if leaf.ndim == 3 else None for leaf in leaves))
-    results = zip(mapped(*leaves), jax.tree.leaves(op.results), strict=True)
-    return [result.reshape(shape + stored.shard_shape) for result, stored in results]
+    in_axes = tuple(0 if leaf.ndim == 3 else None for leaf in leaves)
+    results = jax.vmap(run, in_axes)(*leaves) if math.prod(batch) > 1 else run(*leaves)
+    return [x.reshape(batch + of.shard_shape) for x, of in zip(results, jax.tree.leaves(op.results), strict=True)]
 
 
-def over_explicit_axes(op: LocalOp, backend: Any, lead: int, operands: Sequence[Any], mesh: AbstractMesh) -> Any:
-    """The leaves of the results. `op` was laid out while it was traced, from the types of its operands."""
+def over_explicit_axes(
+    op: LocalOp[Runner], backend: Runner, batch_rank: int, operands: Operands, mesh: AbstractMesh
+) -> list[Array]:
+    """The arrays of the results. `op` was laid out while it was traced, from the types of its operands."""
     if not mesh.explicit_axes:
-        return on_shards(op, backend, lead, operands)
-    (leaves, tree), batch = jax.tree.flatten(operands), lead_spec(operands, lead)
+        return on_shards(op, backend, batch_rank, operands)
+    (leaves, tree), batch = jax.tree.flatten(operands), batch_spec(operands, batch_rank)
     specs = operand_specs(op, batch, operands)
     return jax.shard_map(
-        lambda *leaves: on_shards(op, backend, lead, jax.tree.unflatten(tree, leaves)),
+        lambda *leaves: on_shards(op, backend, batch_rank, jax.tree.unflatten(tree, leaves)),
         mesh=mesh,
         in_specs=tuple(map(partition_spec, specs)),
-        out_specs=[partition_spec(batch + stored.spec) for stored in jax.tree.leaves(op.results)],
+        out_specs=[partition_spec(batch + result.spec) for result in jax.tree.leaves(op.results)],
         axis_names=frozenset(mesh.explicit_axes),
         check_vma=False,
-    )(*(placed(leaf, mesh, spec) for leaf, spec in zip(leaves, specs, strict=True)))
+    )(*(reshard(leaf, mesh, spec) for leaf, spec in zip(leaves, specs, strict=True)))

@@ -1,1 +1,1 @@
-"""What reads or rewrites a jaxpr: `explain`, `autocast` and the remat policies."""
+"""What reads or rewrites a jaxpr: `explain`, `autocast`, `accumulate` and the remat policies."""

@@ -11,14 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._layers.selection import Patterns, Recipes, Selection
 from .._quant.recipes import LHS, RHS
 from .explain import plain_sizes
-from .rewrite import MOVES, Convert, Defer, Enter, LeaveAlone, Steps, evaluate
+from .rewrite import MOVES, Convert, Defer, Enter, LeaveAlone, Steps, rewritten
+from .selection import Patterns, Recipes, Selection, why_not_dtypes
 from .tracing import Traced
-from .walker import CONSTANT, DATA, Body, Origin, Visit, Walker, is_plain_matmul
-
-SHORTEST_CONTRACTION = 16
+from .walker import CONSTANT, DATA, Body, Origin, Visit, Walker, is_ours, is_plain_matmul
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -73,14 +71,14 @@ def autocast(
         chooser = _Chooser(selection, frozenset(walker.tables))
         chooser.check(body)
         if not chooser.weights_of(body) and not isinstance(lax.add(0, 0), jax.core.Tracer):
-            return fn(*args, **kwargs)  # Outside jit, its jaxpr would run in other pieces, which round otherwise.
-        return traced.result(evaluate(body.jaxpr, chooser.steps(body), [*traced.jaxpr.consts, *traced.arrays]))
+            return fn(*args, **kwargs)  # Outside jit, running its jaxpr would fuse other ops, and round differently.
+        return traced.result(rewritten(traced.jaxpr, chooser.steps(body), traced.arrays))
 
     return functools.wraps(fn, updated=())(converted)
 
 
 def _checked(positions: Sequence[int], traced: Traced, count: int) -> list[int]:
-    """The places among the traced arguments, where the function itself comes first."""
+    """The weights' places among the traced arguments, the first of which is the function itself."""
     holding = sorted({place - 1 for place in traced.positions if 0 < place <= count})
     for position in positions:
         if not -count <= position < count or position % count not in holding:
@@ -113,7 +111,8 @@ class _Chooser:
         self.selection.check(sorted(reached), {path for origin in body.inputs for path in origin.paths})
         everything = dataclasses.replace(self, selection=Selection.of(None, None, None))
         choices = [everything._choose(*matmul) for matmul in matmuls]
-        if all(isinstance(choice, LeaveAlone) for choice in choices):
+        has_fp8 = self.weights_of(body) or any(is_ours(visit.eqn) for visit in body.all_visits())
+        if not has_fp8 and all(isinstance(choice, LeaveAlone) for choice in choices):
             reasons = collections.Counter(choice.why for choice in choices)  # type: ignore[union-attr]
             found = "; ".join(f"{count} left alone: {why}" for why, count in reasons.items()) or "it has no plain one"
             raise ValueError(
@@ -122,7 +121,7 @@ class _Chooser:
             )
 
     def weights_of(self, body: Body) -> set[str]:
-        """The paths of those that are converted."""
+        """The paths of the weights that are converted."""
         choices = ((visit, self._choose(visit, sealed)) for visit, sealed in _matmuls(body))
         return {path for visit, to in choices if isinstance(to, Convert) for path in visit.inputs[to.weight].paths}
 
@@ -133,7 +132,7 @@ class _Chooser:
         def steps_of(body: Body) -> Steps:
             return tuple((i, step) for i, step in enumerate(map(step_of, body.visits)) if step is not None)
 
-        def step_of(visit: Visit) -> Any:
+        def step_of(visit: Visit) -> Convert | LeaveAlone | Defer | Enter | None:
             if is_plain_matmul(visit.eqn):
                 return self._choose(visit, None)
             if visit.sealed:
@@ -152,30 +151,24 @@ class _Chooser:
         if why is not None:
             return LeaveAlone(why)
         weight = RHS if visit.inputs[RHS].paths else LHS
-        recipe = self.selection.choose(*sorted(visit.inputs[weight].paths))
+        paths, precision = sorted(visit.inputs[weight].paths), visit.eqn.params["precision"]
+        recipe = self.selection.choose(*paths, precision=precision, contraction=plain_sizes(visit.eqn)[2])
         if isinstance(recipe, str) or not recipe.uses_fp8:
             return LeaveAlone(recipe if isinstance(recipe, str) else "its recipe quantizes no GEMM")
-        return Convert(weight, recipe, self.selection.backend, self.is_linear)
+        return Convert(weight=weight, recipe=recipe, backend=self.selection.backend, is_linear=self.is_linear)
 
     def _why_not(self, visit: Visit) -> str | None:
+        """The reasons that only a jaxpr shows."""
         eqn, (lhs, rhs) = visit.eqn, visit.inputs[:2]
         avals: list[Any] = [var.aval for var in (*eqn.invars[:2], *eqn.outvars)]
-        precision = eqn.params["precision"]
-        for dtype in (aval.dtype for aval in avals):
-            if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
-                return "integers" if jnp.issubdtype(dtype, jnp.integer) else f"it multiplies {dtype.name}"
+        if reason := why_not_dtypes(*(aval.dtype for aval in avals)):
+            return reason
         if bool(lhs.paths) == bool(rhs.paths):
             is_backward = "transpose(" in str(eqn.source_info.name_stack)
             hint = "; for weight gradients in FP8, write grad(autocast(fn))" if is_backward else ""
             return "weight × weight" if lhs.paths else f"activation × activation{hint}"
-        if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-            return "it asks for a dot algorithm"
-        if lax.Precision.HIGHEST in (precision if isinstance(precision, tuple) else (precision,)):
-            return "it asks for precision HIGHEST"
         if (lhs.paths | rhs.paths) & self.tables:
             return "a table that is also gathered from"
-        if (length := plain_sizes(eqn)[2]) < SHORTEST_CONTRACTION:
-            return f"a contraction of {length}, shorter than {SHORTEST_CONTRACTION}"
         if any(aval.sharding.spec.unreduced or aval.sharding.spec.reduced for aval in avals):
             return "a sharding with unreduced or reduced axes"
         if eqn.primitive.name == "ragged_dot_general" and (lhs.paths or self.is_linear):

@@ -11,13 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from .._backends.call import gains_from_fp8
-from .._backends.select import Request, Target, emulation, named_target
+from .._backends.base import Request
+from .._backends.select import choose, emulation
+from .._core.weight_op import matmul_p
+from .._gpus.speedup import gains_from_fp8
+from .._gpus.target import Target, named_target
 from .._ops.attention import attention_p
-from .._ops.driver import matmul_p
 from .._quant.recipes import LHS, Recipe, quant_spec
 from .._quant.state import SCALES_NAME
-from .._sharding.meshes import explicit_sizes, mesh_of
+from .._sharding.layout import shard_count
+from .._sharding.meshes import mesh_of
+from .table import table_text
 from .tracing import Traced
 from .walker import DATA, Body, Origin, Visit, Walker, is_ours, is_plain_matmul
 
@@ -36,10 +40,10 @@ class Row:
     backend: str
     why: str
     too_small: bool = False  # estimated to gain little or nothing on an H100
-    name: str = dataclasses.field(default="", compare=False)  # the path of its weight, or else its named scope
-    trips: int = dataclasses.field(default=1, compare=False)  # of the scans around it
-    in_fp8: bool = dataclasses.field(default=False, compare=False)
-    tensor_cores: bool = dataclasses.field(default=False, compare=False)  # FP8 ones; if not, FP8 is emulated
+    name: str = ""  # the path of its weight, or else its named scope
+    trips: int = 1  # of the scans around it
+    in_fp8: bool = False
+    tensor_cores: bool = False  # It runs on FP8 tensor cores, and is not emulated.
 
     def cells(self) -> list[str]:
         m, k, n = self.shape
@@ -55,25 +59,20 @@ class Explanation(tuple[Row, ...]):
     """The rows of `explain`. It prints as a table."""
 
     fp8_share = 0.0
-    """Of the FLOPs of all matmuls, with each scan's trip count: those whose operands are quantized."""
+    """The share of all matmul FLOPs, counting each trip of a scan, whose operands are quantized."""
 
     tensor_core_share = 0.0
-    """Of the same: those that the target runs on FP8 tensor cores."""
+    """The share of all matmul FLOPs that the target runs on FP8 tensor cores."""
 
     def __repr__(self) -> str:
-        lines = [
-            ["name", "trips", "shape", "dtypes", "recipe", "FP8", "backend", "why"],
-            *(row.cells() for row in self),
-        ]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        header = "name", "trips", "shape", "dtypes", "recipe", "FP8", "backend", "why"
         shares = (
             f"{self.fp8_share:.1%} of the matmul FLOPs are in FP8, {self.tensor_core_share:.1%} on its tensor cores."
         )
-        return "\n".join([*table, shares])
+        return f"{table_text(header, [row.cells() for row in self])}\n{shares}"
 
 
-class _Found(NamedTuple):
+class _Counted(NamedTuple):
     row: Row
     flops: float
     is_listed: bool
@@ -92,10 +91,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         Origin(frozenset([path])) if path and jnp.issubdtype(array.dtype, jnp.floating) else DATA
         for path, array in zip(traced.paths, traced.arrays, strict=True)
     ]
-    found = list(_matmuls(Walker(merges=False).walk(traced.jaxpr.jaxpr, origins), target, _Context()))
-    explanation, total = Explanation(one.row for one in found if one.is_listed), sum(one.flops for one in found) or 1
-    explanation.fp8_share = sum(one.flops for one in found if one.row.in_fp8) / total
-    explanation.tensor_core_share = sum(one.flops for one in found if one.row.tensor_cores) / total
+    counted = list(_matmuls(Walker(merges=False).walk(traced.jaxpr.jaxpr, origins), target, _Context()))
+    explanation, total = Explanation(x.row for x in counted if x.is_listed), sum(x.flops for x in counted) or 1
+    explanation.fp8_share = sum(x.flops for x in counted if x.row.in_fp8) / total
+    explanation.tensor_core_share = sum(x.flops for x in counted if x.row.tensor_cores) / total
     return explanation
 
 
@@ -118,7 +117,7 @@ class _Context(NamedTuple):
         return _Context(scope, trips * (params["length"] if name == "scan" else 1), copies, note)
 
 
-def _matmuls(body: Body, target: Target | None, outer: _Context) -> Iterator[_Found]:
+def _matmuls(body: Body, target: Target | None, outer: _Context) -> Iterator[_Counted]:
     for visit in body.visits:
         eqn = visit.eqn
         if eqn.primitive is attention_p:
@@ -132,71 +131,80 @@ def _matmuls(body: Body, target: Target | None, outer: _Context) -> Iterator[_Fo
             continue
         reasons = re.findall(r"left alone\[(.*?)\](?=[)/]|$)", context.scope)
         scope = re.sub(r"left alone\[.*?\](?=[)/]|$)|\w+\(|\)", "", context.scope).strip("/")
-        rows = _our_rows(visit, target) if is_ours(eqn) else [(_plain_row(eqn, reasons), visit.inputs[1::-1], True)]
-        for row, origins, is_listed in rows:
+        rows = _our_rows(visit, target) if is_ours(eqn) else [(_plain_row(eqn, reasons), visit.inputs[1::-1], True, 1)]
+        for row, origins, is_listed, devices in rows:
             paths = (sorted(path for path in of.paths if SCALES_NAME not in path) for of in origins)
             name = ", ".join(next(filter(None, paths), [scope]))
             row = dataclasses.replace(row, name=name, trips=context.trips, why=row.why + context.note)
-            yield _Found(row, 2.0 * math.prod((*row.shape, row.batch, row.trips, context.copies)), is_listed)
+            yield _Counted(row, 2.0 * math.prod((*row.shape, row.batch, row.trips, context.copies, devices)), is_listed)
 
 
-def _attention(eqn: JaxprEqn, target: Target | None, context: _Context) -> Iterator[_Found]:
-    """Its two products. Those of the backward pass, of which there are four, are not in FP8."""
+def _attention(eqn: JaxprEqn, target: Target | None, context: _Context) -> Iterator[_Counted]:
+    """The two products of the forward pass, or the four of the backward pass, which are not in FP8."""
     op = eqn.params["op"]
     first, k = jax.tree.unflatten(eqn.params["tree"], [var.aval for var in eqn.invars])[:2]
-    is_forward, (_, keys, _, width) = op.name == "forward", k.shape
-    q = first if is_forward else first.out
-    backend, why = op.backend(target or op.settings.target)
-    is_kernel = backend is not op.plain
-    dtypes = (k.data.dtype.name, k.data.dtype.name, q.dtype.name)
+    q, (_, keys, _, width) = first if op.is_forward else first.out, k.shape
+    backend, why = choose(dataclasses.replace(op.request, target=target or op.request.target))
     for part, shape in (("scores", (q.shape[1], width, keys)), ("values", (q.shape[1], keys, width))):
         row = Row(
-            shape, q.shape[0] * q.shape[2], dtypes, op.settings.recipe.name, "mosaic" if is_kernel else "xla", why
+            shape=shape,
+            batch=q.shape[0] * q.shape[2],
+            dtypes=(k.format.name, k.format.name, q.dtype.name),
+            recipe=op.recipe.name,
+            backend=backend.name,
+            why=why,
+            name=f"attention {part}",
+            trips=context.trips,
+            in_fp8=op.is_forward,
+            tensor_cores=op.is_forward and backend.name != "xla" and not backend.interpret,
         )
-        on_gpu = is_forward and is_kernel and not backend.interpret
-        name = f"attention {part}"
-        row = dataclasses.replace(row, name=name, trips=context.trips, in_fp8=is_forward, tensor_cores=on_gpu)
         flops = 2.0 * math.prod((*shape, row.batch, row.trips, context.copies))
-        yield _Found(row, flops if is_forward else 2 * flops, is_forward)
+        yield _Counted(row, flops if op.is_forward else 2 * flops, op.is_forward)
 
 
-def _our_rows(visit: Visit, target: Target | None) -> list[tuple[Row, Sequence[Origin], bool]]:
-    """Each row, the origins that may name it, and whether it is a forward GEMM."""
+def _our_rows(visit: Visit, target: Target | None) -> list[tuple[Row, Sequence[Origin], bool, int]]:
+    """Each row, the origins that may name it, whether it is a forward GEMM, and how many devices each run it."""
     eqn, op = visit.eqn, visit.eqn.params["op"]
     avals = [var.aval for var in eqn.invars]
-    if eqn.primitive is not matmul_p:  # The op has met `grad`, or `vmap` over its weight.
+    if eqn.primitive is not matmul_p:  # The driver has expanded the op, under `grad` or a `vmap` over its weight.
         a, b = jax.tree.unflatten(eqn.params["tree"], avals)[:2]
-        sizes = op.sizes(a, eqn.outvars[0].aval, eqn.params["lead"])
-        operands = [(x.orig_dtype, x.block) if op.request else (x.dtype, None) for x in (a, b)]
-        row = _our_row(sizes, operands, op.dtype, op.recipe, op.request, target)
-        return [(row, [visit.inputs[len(jax.tree.leaves(a))]], op.name == "forward")]
+        batch = math.prod(eqn.outvars[0].aval.shape[: eqn.params["batch_rank"]])  # type: ignore[attr-defined]
+        operands = [(x.format, x.block) if op.request else (x.dtype, None) for x in (a, b)]
+        row = _our_row((batch, *op.shape), operands, op.dtype, op.recipe, op.request, target)
+        return [(row, [visit.inputs[len(jax.tree.leaves(a))]], op.name == "forward", 1)]
     args, places = (jax.tree.unflatten(eqn.params["tree"], leaves) for leaves in (avals, range(len(avals))))
-    rows = []
-    for linear, place in zip(op.plan(explicit_sizes(mesh_of(avals)), args).linears, places.weights, strict=True):
+    mesh, rows = mesh_of(avals), []
+    plan = op.plan(mesh, args)
+    for linear, place in zip(plan.linears, places.weights, strict=True):
         recipe = linear.settings.recipe
         quantized = "forward" not in recipe.high_precision
         operands = [(spec.dtype, spec.block) if quantized else (linear.dtypes[0], None) for spec in linear.specs]
         row = _our_row(linear.sizes, operands, op.dtype, recipe, linear.request if quantized else None, target)
-        rows.append((row, [visit.inputs[place.value]], True))
+        rows.append((row, [visit.inputs[place.value]], True, shard_count(mesh.shape, plan.manual_axes)))
     return rows  # type: ignore[return-value]
 
 
 def _our_row(
-    sizes: Sequence[int], operands: Any, dtype: Any, recipe: Recipe, request: Request | None, target: Target | None
+    sizes: Sequence[int],
+    operands: list,
+    dtype: jnp.dtype,
+    recipe: Recipe,
+    request: Request | None,
+    target: Target | None,
 ) -> Row:
+    """`operands` has the dtype and the scale block of each."""
     batch, *shape = sizes
     element = None if request is None else quant_spec(recipe, LHS).element
-    shown = [of if element is None else element for of, _ in operands]
-    dtypes = tuple(jnp.dtype(of).name for of in (*shown, dtype))
-    row = Row(tuple(shape), batch, dtypes, recipe.name, "xla", "the recipe quantizes no GEMM")
-    rest = f"{' and '.join(recipe.high_precision)} in high precision"
+    dtypes = tuple(jnp.dtype(of).name for of in (*(of if element is None else element for of, _ in operands), dtype))
+    kept = f"{' and '.join(recipe.high_precision)} in high precision" if recipe.high_precision else None
+    row = Row(shape=tuple(shape), batch=batch, dtypes=dtypes, recipe=recipe.name, backend="xla", why=kept or "")
     if request is None:
-        return dataclasses.replace(row, why=rest) if recipe.uses_fp8 else row
+        return row if recipe.uses_fp8 else dataclasses.replace(row, why="the recipe quantizes no GEMM")
     target = target or request.target
-    backend, why = request.choose(target, quiet=True)
+    backend, why = choose(dataclasses.replace(request, target=target))
     emulated = emulation(backend, target, operands)
-    why = "; ".join(filter(None, (why, target.platform == "gpu" and emulated, recipe.high_precision and rest)))  # type: ignore[arg-type]
-    too_small = not gains_from_fp8(request.call.m, request.call.n, request.call.k)
+    why = "; ".join(filter(None, (why, emulated if target.platform == "gpu" else None, kept)))
+    too_small = not gains_from_fp8(*request.shape)
     return dataclasses.replace(
         row, backend=backend.name, why=why, too_small=too_small, in_fp8=True, tensor_cores=not emulated
     )
@@ -223,4 +231,5 @@ def _plain_row(eqn: JaxprEqn, reasons: list[str]) -> Row:
     dtypes = [var.aval.dtype for var in (*eqn.invars[:2], *eqn.outvars)]  # type: ignore[attr-defined]
     why = reasons[-1] if reasons else f"a plain {eqn.primitive.name}, not an fp8jax op"
     in_fp8 = all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1 for dtype in dtypes[:2])
-    return Row(tuple(shape), batch, tuple(dtype.name for dtype in dtypes), None, "xla", why, in_fp8=in_fp8)
+    names = tuple(dtype.name for dtype in dtypes)
+    return Row(shape=tuple(shape), batch=batch, dtypes=names, recipe=None, backend="xla", why=why, in_fp8=in_fp8)

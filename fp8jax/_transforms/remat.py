@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import jax
 
-from .._ops.gemm import gemm_p
-from .._ops.linear import FP8_RESIDUAL
+from .._core.gemm import gemm_p
+from .._core.linear import FP8_RESIDUAL
 
 _KEPT = {"gemms": (FP8_RESIDUAL, "attention"), "fp8": (FP8_RESIDUAL,), "full": ()}
 

@@ -12,16 +12,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
+from .._core.settings import settings_of
 from .._ops.conv import conv_general_dilated
 from .._ops.matmul import Contraction, contraction_of, fp8_matmul
-from .._ops.operands import Role
 from .._ops.prepare import is_stored_transposed, prepared
-from .._ops.ragged.dot import ragged_dot_general
-from .._ops.settings import settings_of
+from .._ops.ragged_dot import ragged_dot_general
 from .._quant.recipes import LHS, RHS, Recipe
 from .._sharding.layout import spec_of
-from .equations import bind, in_place_of
 from .explain import LEFT_ALONE
+from .interpreter import bind, call, evaluate, open_jaxpr
 from .walker import carry_of
 
 MOVES = {"reshape", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "split", "unstack", "rev", "gather"}
@@ -35,7 +34,9 @@ class Convert(NamedTuple):
     weight: int  # which operand it is
     recipe: Recipe
     backend: str
-    is_linear: bool  # An operand may be a tangent, which only a whole matmul can transpose.
+    is_linear: (
+        bool  # An operand may be a tangent, so no cast is taken out of the matmul, whose equation can be transposed.
+    )
 
 
 class LeaveAlone(NamedTuple):
@@ -78,33 +79,22 @@ def _now(x: Any) -> Any:
     return x.uncast.astype(x.dtype) if isinstance(x, _Deferred) else x
 
 
-def evaluate(jaxpr: Any, steps: Steps, inputs: Sequence[Any]) -> list[Any]:
-    """The outputs. `inputs` start with the jaxpr's constants."""
-    env = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
-    step_of, casts = dict(steps), _SharedCasts(jaxpr, steps)
-    last_use = {x: i for i, eqn in enumerate(jaxpr.eqns) for x in eqn.invars if not isinstance(x, Literal)}
-    last_use |= {x: -1 for x in jaxpr.outvars if not isinstance(x, Literal)}
+def rewritten(jaxpr: Any, steps: Steps, inputs: Sequence[Any], consts: Sequence[Any] = ()) -> list[Any]:
+    """The outputs of `jaxpr`, with `steps` applied to its equations."""
+    step_of, casts = dict(steps), _SharedCasts(open_jaxpr(jaxpr), steps)
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [x.val if isinstance(x, Literal) else env[x] for x in atoms]
+    def rule(index: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        step = step_of.get(index)
+        if isinstance(step, Convert):
+            return [_converted(eqn, step, operands, casts)]
+        if isinstance(step, Defer):
+            return _deferred(eqn, operands)
+        if isinstance(step, Enter):
+            return _entered(eqn, step, operands)
+        with jax.named_scope(LEFT_ALONE.format(step.why)) if step else contextlib.nullcontext():
+            return bind(eqn, list(map(_now, operands)))
 
-    for index, eqn in enumerate(jaxpr.eqns):
-        step, operands = step_of.get(index), read(eqn.invars)
-        scope = jax.named_scope(LEFT_ALONE.format(step.why)) if isinstance(step, LeaveAlone) else None
-        with in_place_of(eqn), scope or contextlib.nullcontext():
-            if isinstance(step, Convert):
-                results = [_converted(eqn, step, operands, casts)]
-            elif isinstance(step, Defer):
-                results = _deferred(eqn, operands)
-            elif isinstance(step, Enter):
-                results = _entered(eqn, step, operands)
-            else:
-                results = bind(eqn, list(map(_now, operands)))
-        env |= zip(eqn.outvars, results, strict=True)
-        for x in eqn.invars:  # Outside jit, this frees memory.
-            if not isinstance(x, Literal) and last_use[x] == index:
-                env.pop(x, None)
-    return list(map(_now, read(jaxpr.outvars)))
+    return list(map(_now, evaluate(jaxpr, inputs, rule, consts)))
 
 
 def _deferred(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -120,13 +110,13 @@ def _deferred(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
 
 
 def _contraction(eqn: JaxprEqn, weight: int) -> Contraction:
-    """Of `activation @ weight`, with the result as the equation has it."""
+    """The contraction of `activation @ weight`, with the result's axes in the equation's order."""
     (contracting, batch), avals = eqn.params["dimension_numbers"], [x.aval for x in eqn.invars]
     if weight == RHS:
         return contraction_of(*avals, (contracting, batch))  # type: ignore[call-arg, arg-type]
-    found = contraction_of(*avals[::-1], (contracting[::-1], batch[::-1]))  # type: ignore[call-arg, arg-type]
-    start, end = found.batch_rank, len(found.lhs_order) - found.k_rank
-    return found._replace(out_order=(*range(start), *found.out_order[end:], *range(start, end)))
+    contraction = contraction_of(*avals[::-1], (contracting[::-1], batch[::-1]))  # type: ignore[call-arg, arg-type]
+    start, end = contraction.batch_rank, len(contraction.lhs_order) - contraction.k_rank
+    return contraction._replace(out_order=(*range(start), *contraction.out_order[end:], *range(start, end)))
 
 
 class _SharedCasts:
@@ -157,8 +147,11 @@ class _SharedCasts:
         return id(atom) if isinstance(atom, Literal) else self._same.get(atom, atom)
 
     def _key(self, eqn: JaxprEqn, step: Convert, tensor: int) -> Hashable:
-        atom, found = eqn.invars[step.weight if tensor == RHS else 1 - step.weight], _contraction(eqn, step.weight)
-        return self._value(atom), tensor, found[tensor], found.batch_rank, found.k_rank, step.recipe
+        atom, contraction = (
+            eqn.invars[step.weight if tensor == RHS else 1 - step.weight],
+            _contraction(eqn, step.weight),
+        )
+        return self._value(atom), tensor, contraction[tensor], contraction.batch_rank, contraction.k_rank, step.recipe
 
 
 def _converted(eqn: JaxprEqn, step: Convert, operands: list[Any], casts: _SharedCasts) -> Array:
@@ -172,58 +165,38 @@ def _converted(eqn: JaxprEqn, step: Convert, operands: list[Any], casts: _Shared
             return ragged_dot_general(lhs, rhs, sizes, params["ragged_dot_dimension_numbers"], **given | options)
         return conv_general_dilated(uncast[0], uncast[1], **params | options)
     x, w = jnp.asarray(_now(operands[1 - step.weight])), _Deferred.of(operands[step.weight])
-    found = _contraction(eqn, step.weight)
-    found = found._replace(rhs_order=tuple(w.order[i] for i in found.rhs_order))
+    contraction = _contraction(eqn, step.weight)
+    contraction = contraction._replace(rhs_order=tuple(w.order[i] for i in contraction.rhs_order))
     settings, _ = settings_of(x, w.value, step.recipe, None, step.backend, params["precision"])
     lhs, rhs = x, w.value
-    if not (found.batch_rank or step.is_linear):
-        of_x, of_w = Role(LHS, found.lhs_order, x.ndim - found.k_rank), Role(RHS, found.rhs_order, found.k_rank)
+    if not (contraction.batch_rank or step.is_linear):
+        of_x, of_w = contraction.role(LHS), contraction.role(RHS)
         lhs = casts.operand(eqn, step, LHS, x, lambda: prepared(x, settings, of_x))
         rhs = casts.operand(eqn, step, RHS, w.value, lambda: prepared(w.value, settings, of_w))
         if rhs is w.value and is_stored_transposed(of_w):
             rhs = prepared(w.value, settings, of_w)
-    return fp8_matmul(lhs, rhs, None, settings, found, result.dtype, spec_of(result))  # type: ignore[attr-defined, arg-type]
+    return fp8_matmul(lhs, rhs, None, settings, contraction, result.dtype, spec_of(result))  # type: ignore[attr-defined, arg-type]
 
 
 def _entered(eqn: JaxprEqn, step: Enter, operands: list[Any]) -> list[Any]:
-    name, params, bodies = eqn.primitive.name, eqn.params, dict(step.bodies)
-    uncast = [i for i in _passed_unchanged(eqn) if isinstance(operands[i], _Deferred)]
-    operands = [x.uncast if i in uncast else _now(x) for i, x in enumerate(operands)]
-    if name == "shard_map":  # Its body can be traced only inside it.
-        mapped = jax.shard_map(
-            lambda *inputs: tuple(evaluate(params["jaxpr"], bodies["jaxpr"], inputs)),
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=tuple(params["out_specs"]),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )
-        return list(mapped(*operands))
-
-    def retraced(key: Any, jaxpr: Any) -> Any:
-        inner = getattr(jaxpr, "jaxpr", jaxpr)
-        avals = [var.aval for var in inner.invars]
-        for i in uncast if key != "cond_jaxpr" else ():  # A body's inputs are the last of the operands.
-            avals[i - len(operands)] = avals[i - len(operands)].update(dtype=operands[i].dtype)
-        closed = jax.make_jaxpr(_body, static_argnums=(0, 1))(jaxpr, bodies[key], *avals)
-        return closed if hasattr(jaxpr, "consts") else closed.jaxpr
-
-    if name == "cond":
-        return bind(eqn, operands, branches=tuple(retraced(*branch) for branch in enumerate(params["branches"])))
-    changed = {key: retraced(key, params[key]) for key in bodies}
+    unchanged, changed = _passed_unchanged(eqn), {}
+    operands = [x.uncast if i in unchanged and isinstance(x, _Deferred) else _now(x) for i, x in enumerate(operands)]
     if step.rule is not None:
-        changed["jvp_jaxpr_fun"] = _rewritten_rule(params["jvp_jaxpr_fun"], params["num_consts"], step.rule)
-    return bind(eqn, operands, **changed)
+        changed["jvp_jaxpr_fun"] = _rewritten_rule(eqn.params["jvp_jaxpr_fun"], eqn.params["num_consts"], step.rule)
+    return call(eqn, operands, {key: _Body(steps) for key, steps in step.bodies}, **changed)
 
 
-def _body(jaxpr: Any, steps: Steps, *inputs: Any) -> list[Any]:
-    """JAX caches its trace, so layers that share a jitted function go on sharing it."""
-    inner = getattr(jaxpr, "jaxpr", jaxpr)
-    dtypes = [getattr(var.aval, "dtype", None) for var in inner.invars]
-    given = [
-        x if getattr(x, "dtype", None) == of else _Deferred.of(x, of) for x, of in zip(inputs, dtypes, strict=True)
-    ]
-    return evaluate(inner, steps, [*getattr(jaxpr, "consts", ()), *given])
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    steps: Steps
+
+    def __call__(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        """An input that is wider than the jaxpr expects is a weight whose cast was deferred."""
+        dtypes = [getattr(var.aval, "dtype", None) for var in open_jaxpr(jaxpr).invars]
+        pairs = zip(inputs, dtypes, strict=True)
+        return rewritten(
+            jaxpr, self.steps, [x if getattr(x, "dtype", None) == of else _Deferred.of(x, of) for x, of in pairs]
+        )
 
 
 def _passed_unchanged(eqn: JaxprEqn) -> Sequence[int]:
@@ -242,7 +215,7 @@ def _rewritten_rule(thunk: Any, num_consts: int, steps_of: Callable[[Any, int, S
     def traced(*zeros: bool) -> Any:
         jaxpr, consts, zeros_out = thunk.call_wrapped(*zeros)
         steps, avals = steps_of(jaxpr, num_consts, zeros), [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
-        closed = jax.make_jaxpr(lambda *inputs: evaluate(jaxpr, steps, [*consts, *inputs]))(*avals[len(consts) :])
+        closed = jax.make_jaxpr(lambda *inputs: rewritten(jaxpr, steps, inputs, consts))(*avals[len(consts) :])
         return closed.jaxpr, closed.consts, zeros_out
 
     return types.SimpleNamespace(call_wrapped=traced, debug_info=thunk.debug_info)

@@ -1,4 +1,4 @@
-"""Tracing a function on its arguments as their owner holds them: arrays, other leaves and NNX objects."""
+"""Tracing a function whose arguments hold arrays, leaves that are not arrays, and NNX objects."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from jax.tree_util import GetAttrKey, KeyPath
 
 
 class Traced:
-    """The jaxpr of `function(*arguments)`. Only arrays are traced, and each has the path that its owner sees."""
+    """The jaxpr of `function(*arguments)`. Only arrays are traced, and each is known by its path in its argument."""
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._nnx = cast(Any, sys.modules.get("flax.nnx"))  # There are no NNX objects before it is imported.

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
-from .._ops.driver import matmul_p
-from .._ops.gemm import gemm_p
+from .._core.gemm import gemm_p
+from .._core.weight_op import matmul_p
 
 
 class Origin(NamedTuple):
-    """A constant has no paths and is not data."""
+    """Where a value came from: weights alone, data, or neither, which makes it a constant."""
 
-    paths: frozenset[str] = frozenset()  # of the weights that alone made this value
+    paths: frozenset[str] = frozenset()  # of those weights
     is_data: bool = False
+    is_computed: bool = False  # It is not a weight as it is stored, nor one layer of a stack of them.
 
 
 CONSTANT, DATA = Origin(), Origin(is_data=True)
@@ -23,6 +24,7 @@ CONSTANT, DATA = Origin(), Origin(is_data=True)
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr", "scan": "jaxpr", "eval_jaxpr": "call_jaxpr"}
 _CALLS |= dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 _PAIRWISE = ("optimization_barrier", "device_put", "pvary", "psum", "psum_invariant", "shard_alike")
+_KEEP_VALUES = ("copy", "name", "reshard", "sharding_constraint")
 
 
 def is_plain_matmul(eqn: JaxprEqn) -> bool:
@@ -54,14 +56,14 @@ class Visit(NamedTuple):
     eqn: JaxprEqn
     inputs: list[Origin]
     bodies: dict[Any, Body]  # by the name of the parameter that holds each, or by the index of a branch
-    sealed: str | None = None  # what this is, if its bodies must stay as they are
+    sealed: str | None = None  # the kind of equation, if its bodies cannot be rewritten
 
 
 class Walker:
     """With `merges`, a product of two weights is a weight, as where LoRA's factors are added to a kernel."""
 
     def __init__(self, merges: bool) -> None:
-        self.tables: set[str] = set()  # the weights that data picks rows from
+        self.tables: set[str] = set()  # the weights that are indexed by data, as an embedding is
         self._merges = merges
         self._walked: dict[tuple[int, tuple[Origin, ...]], Body] = {}
 
@@ -72,18 +74,18 @@ class Walker:
         return self._walked[key]
 
     def _walk(self, jaxpr: Any, inputs: tuple[Origin, ...]) -> Body:
-        # What a function closes over may well be its input, unless it is one number.
-        found = {var: DATA if _size(var) > 1 else CONSTANT for var in jaxpr.constvars}
-        found |= zip(jaxpr.invars, inputs, strict=True)
+        # An array that the function closes over may be its input, so it counts as data. A single number does not.
+        origins = {var: DATA if _size(var) > 1 else CONSTANT for var in jaxpr.constvars}
+        origins |= zip(jaxpr.invars, inputs, strict=True)
 
         def read(atoms: Sequence[Any]) -> list[Origin]:
-            return [found[x] if not isinstance(x, Literal) else DATA if _size(x) > 1 else CONSTANT for x in atoms]
+            return [origins[x] if not isinstance(x, Literal) else DATA if _size(x) > 1 else CONSTANT for x in atoms]
 
         visits = []
         for eqn in jaxpr.eqns:
             visit, outputs = self._visit(eqn, read(eqn.invars))
             visits.append(visit)
-            found |= zip(eqn.outvars, outputs, strict=True)
+            origins |= zip(eqn.outvars, outputs, strict=True)
         return Body(jaxpr, inputs, visits, read(jaxpr.outvars))
 
     def _visit(self, eqn: JaxprEqn, inputs: list[Origin]) -> tuple[Visit, list[Origin]]:
@@ -107,7 +109,7 @@ class Walker:
         return Visit(eqn, inputs, inner, sealed if inner else None), self._outputs(eqn, inputs)
 
     def _loop(self, jaxpr: Any, inputs: list[Origin], carry: range) -> Body:
-        """Walks until the carry, which leads the outputs, has met all that it can."""
+        """Walks a loop's body until the origins of its carry, which comes first among the outputs, stop changing."""
         while True:
             body = self.walk(jaxpr, inputs)
             again = list(inputs)
@@ -119,7 +121,7 @@ class Walker:
 
     def _outputs(self, eqn: JaxprEqn, inputs: list[Origin]) -> list[Origin]:
         name = eqn.primitive.name
-        if name in _PAIRWISE and len(inputs) == len(eqn.outvars):
+        if (name in (*_PAIRWISE, *_KEEP_VALUES) or _unstacks(eqn)) and len(inputs) == len(eqn.outvars):
             return inputs
         if name == "dynamic_slice" and _long_axes(eqn.outvars[0]) > 1:  # one layer's matrix, out of a stack
             return inputs[:1]
@@ -131,7 +133,7 @@ class Walker:
         origin = _joined(inputs)
         if (is_plain_matmul(eqn) or is_ours(eqn)) and not (self._merges and all(of.paths for of in inputs[:2])):
             origin = DATA if origin.paths else origin
-        return [origin] * len(eqn.outvars)
+        return [origin._replace(is_computed=bool(origin.paths))] * len(eqn.outvars)
 
 
 def carry_of(eqn: JaxprEqn) -> range:
@@ -145,13 +147,19 @@ def carry_of(eqn: JaxprEqn) -> range:
     return range(before, before + length)
 
 
+def _unstacks(eqn: JaxprEqn) -> bool:
+    """Whether it moves one axis of a stack of matrices to the front, as Flax does before a scan."""
+    rest = list(eqn.params["permutation"][1:]) if eqn.primitive.name == "transpose" else []
+    return len(rest) > 1 and rest == sorted(rest)
+
+
 def _joined(origins: Iterable[Origin]) -> Origin:
-    paths: frozenset[str] = frozenset()
+    joined = CONSTANT
     for origin in origins:
         if origin.is_data:
             return DATA
-        paths |= origin.paths
-    return Origin(paths)
+        joined = Origin(paths=joined.paths | origin.paths, is_computed=joined.is_computed or origin.is_computed)
+    return joined
 
 
 def _size(atom: Any) -> int:

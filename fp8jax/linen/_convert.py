@@ -9,9 +9,11 @@ from flax import linen as nn
 
 from .._layers import flax_private
 from .._layers.report import Report
-from .._layers.selection import Patterns, Recipes, Selection
 from .._transforms.explain import explain
-from ._interception import Conversion, Findings
+from .._transforms.selection import Patterns, Recipes, Selection
+from .._transforms.tracing import Traced
+from .._transforms.walker import DATA, Origin, Walker
+from ._interception import KERNEL_MARK, Conversion, Findings
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -60,6 +62,25 @@ def findings_of(model: nn.Module, args: Any, kwargs: Any) -> Findings:
     return findings
 
 
+def rewritten_kernels(model: nn.Module, variables: Any, args: Any, kwargs: Any) -> set[str]:
+    """The paths of the FP8 layers that are given anything but their stored kernel, as under `nn.map_variables`."""
+    watched = _converted(model, Conversion(_selections(model), Findings()))
+
+    def apply(variables: Any, args: Any, kwargs: Any) -> Any:
+        return watched.apply(variables, *args, rngs=jax.random.key(0), mutable=True, **kwargs)
+
+    traced = Traced(apply, (variables, args, kwargs))
+    pairs = zip(traced.positions, traced.paths, strict=True)
+    origins = [DATA if position else Origin(paths=frozenset([path])) for position, path in pairs]
+    rewritten = set()
+    for visit in Walker(merges=False).walk(traced.jaxpr.jaxpr, origins).all_visits():
+        if visit.eqn.primitive.name == "name" and visit.eqn.params["name"].startswith(KERNEL_MARK):
+            path = visit.eqn.params["name"].removeprefix(KERNEL_MARK)
+            if visit.inputs[0] != Origin(paths=frozenset([f"params/{path}/kernel".replace("//", "/")])):
+                rewritten.add(path)
+    return rewritten
+
+
 def _selections(model: nn.Module) -> tuple[Selection, ...]:
     return vars(type(model)).get("_conversion", Conversion()).selections
 
@@ -75,7 +96,7 @@ def _converted(model: Model, conversion: Conversion) -> Model:
 
 
 def _as_instance_of(cls: Any, model: Model) -> Model:
-    """Not by the constructor, which inside a compact method would claim a second name."""
+    """It skips the constructor, which inside a compact method would claim a second name."""
     twin = object.__new__(cls)
     vars(twin).update(vars(model))
     return twin

@@ -11,8 +11,8 @@ from jax import Array
 
 from .._layers.freezing import Candidate, Probe, check_options, decide, laid_out
 from .._layers.report import Report
-from .._layers.selection import Patterns, Recipes, Selection
-from ._convert import Model, findings_of, with_selection
+from .._transforms.selection import Patterns, Recipes, Selection
+from ._convert import Model, findings_of, rewritten_kernels, with_selection
 from ._variables import FROZEN
 
 
@@ -39,31 +39,31 @@ def freeze(
     """
     check_options(calibrate, static, fit, keep_worst)
     selection = Selection.of(recipe, include, exclude)
-    found = findings_of(model, args, kwargs)
-    if recipe is not None or not found.report().converted:
+    findings = findings_of(model, args, kwargs)
+    if recipe is not None or not findings.report().converted:
         model = with_selection(model, selection)
-        found = findings_of(model, args, kwargs)
-    selection.check(found.rows, ["/".join(key[:-1]) for key in flatten_dict(variables.get("params", {}))])
-    model, flat, rows = with_selection(model), flatten_dict(dict(variables)), dict(found.rows)
+        findings = findings_of(model, args, kwargs)
+    selection.check(findings.rows, ["/".join(key[:-1]) for key in flatten_dict(variables.get("params", {}))])
+    model, flat, rows = with_selection(model), flatten_dict(dict(variables)), dict(findings.rows)
 
     def key(collection: str, path: str, name: str) -> tuple[str, ...]:
         return (collection, *filter(None, path.split("/")), name)
 
-    candidates = {}
-    for path, (geometry, layer_recipe) in found.kernels.items():
-        if (stored := key(FROZEN, path, "kernel_data")) in flat:
+    for path in findings.kernels:
+        stored = key("params", path, "kernel"), key(FROZEN, path, "kernel_data")
+        if (path, "kernel") in findings.sizes and not any(name in flat for name in stored):
+            raise ValueError(f"variables has no {'/'.join(stored[0])}. Pass all that init made.")
+    candidates, rewritten = {}, rewritten_kernels(model, variables, args, kwargs)
+    for path, (geometry, layer_recipe) in findings.kernels.items():
+        if (frozen := key(FROZEN, path, "kernel_data")) in flat:
             rows[path] = dataclasses.replace(rows[path], why="frozen already")
-            boxed = flat[stored]
-            flat[stored] = meta.replace_boxed(boxed, laid_out(meta.unbox(boxed), geometry))
+            boxed = flat[frozen]
+            flat[frozen] = meta.replace_boxed(boxed, laid_out(meta.unbox(boxed), geometry))
         elif layer_recipe.uses_fp8 and not isinstance(selection.choose(path), str):
-            if path in found.mapped:
+            if path in rewritten:
                 why = "not frozen, as WeightNorm, SpectralNorm or map_variables rewrites its kernel"
                 rows[path] = dataclasses.replace(rows[path], why=why)
                 continue
-            if key("params", path, "kernel") not in flat:
-                raise ValueError(
-                    f"variables has no {'/'.join(key('params', path, 'kernel'))}. Pass all that init made."
-                )
             candidates[path] = Candidate(meta.unbox(flat[key("params", path, "kernel")]), geometry, layer_recipe)
 
     def run(probes: Mapping[str, Probe], input_scales: Mapping[str, Array]) -> Any:
@@ -86,4 +86,4 @@ def freeze(
             flat[key(FROZEN, path, "input_scale")] = outcome.input_scale
     if left_out:
         model = with_selection(model, Selection.of(left_out, None, None))
-    return model, {"params": {}, **unflatten_dict(flat)}, found.report().with_rows(rows.values())
+    return model, {"params": {}, **unflatten_dict(flat)}, findings.report().with_rows(rows.values())

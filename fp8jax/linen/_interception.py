@@ -11,18 +11,21 @@ import jax
 import numpy as np
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
-from .._layers import bare, flax_private
+from .._layers import flax_private
 from .._layers.geometry import Geometry
-from .._layers.report import Layer, Report, is_large, shortfall
-from .._layers.selection import Selection
-from .._layers.site import asks_for_highest, obstacle_in
+from .._layers.report import ATTENTION, Layer, Report, is_large, shortfall, why_left_alone
+from .._layers.site import why_not_convertible
 from .._quant.recipes import Recipe, as_recipe
 from .._quant.state import holds_scales
+from .._transforms.selection import Selection
 from ._layers import STOCK_LAYERS, DotGeneral, InFP8, call_in_fp8, geometry_of, overridden
-from ._variables import FROZEN, are_params_mapped, frozen_variable, is_ours, with_collections_among_params
+from ._variables import FROZEN, frozen_variable, is_ours, with_collections_among_params
 
 _STOCK_CALLS = tuple(inspect.unwrap(layer.__call__) for layer in STOCK_LAYERS)
+KERNEL_MARK = "fp8jax kernel of "  # With a layer's path, it names the kernel that the layer was given in a jaxpr.
 _KERNELS = ("kernel", "kernel_data")
 _current: contextvars.ContextVar["_Call | None"] = contextvars.ContextVar("fp8jax_conversion", default=None)
 
@@ -33,7 +36,6 @@ class Findings:
     def __init__(self) -> None:
         self.rows: dict[str, Layer] = {}
         self.kernels: dict[str, tuple[Geometry, Recipe]] = {}  # of the FP8 layers that are not frozen
-        self.mapped: set[str] = set()  # those of them whose kernel comes through `nn.map_variables`
         self.sizes: dict[tuple[str, str], int] = {}  # of the weights, by their module's path and their name
 
     def report(self) -> Report:
@@ -77,11 +79,11 @@ class Conversion:
             call.finish(module, saw_all=name == "__call__" or not module.is_initializing())
         return result
 
-    def choose(self, path: str, highest: bool = False) -> _Choice | str:
+    def choose(self, path: str, precision: lax.PrecisionLike = None) -> _Choice | str:
         """How the layer at `path` multiplies, or why it is left alone."""
         reasons = []
         for selection in self.selections:
-            choice = selection.choose(path, highest=highest)
+            choice = selection.choose(path, precision=precision)
             if isinstance(choice, Recipe):
                 return _Choice(choice, selection.backend, selection.health)
             reasons.append(choice)
@@ -110,10 +112,10 @@ class _Call:
         if isinstance(module, STOCK_LAYERS) and method in _STOCK_CALLS:
             if isinstance(module, InFP8):
                 return proceed(*args, **kwargs)
-            choice = self.conversion.choose(path, asks_for_highest(module))
+            choice = self.conversion.choose(path, module.precision)
             return self._stock_layer(module, path, choice, proceed, args, kwargs)
         result = proceed(*args, **kwargs)
-        self._other_module(module, path, method, wanted=not isinstance(choice, str))
+        self._other_module(module, path, context.method_name, wanted=not isinstance(choice, str))
         return result
 
     def finish(self, module: nn.Module, saw_all: bool) -> None:
@@ -147,7 +149,7 @@ class _Call:
         hook = getattr(hook, "func", hook)
         if isinstance(hook, type) and issubclass(hook, DotGeneral):  # which has a row of its own
             return proceed(*args, **kwargs)
-        obstacle = obstacle_in(layer)
+        obstacle = why_not_convertible(layer)
         if obstacle or isinstance(choice, str):
             self.findings.rows[path] = Layer(path, type(layer).__name__, None, obstacle or str(choice))
             if obstacle and not isinstance(choice, str):
@@ -165,26 +167,21 @@ class _Call:
             (kernel,) = jax.tree.leaves(layer.get_variable("params", "kernel"))
             geometry = geometry_of(layer, kernel.shape, *args, **kwargs)
             self.findings.kernels[path] = (geometry, recipe)
-            if self.conversion.findings is not None and are_params_mapped():
-                self.findings.mapped.add(path)
+            if self.conversion.findings is not None:
+                checkpoint_name(kernel, KERNEL_MARK + path)
         self.findings.rows[path] = Layer.with_recipe(path, type(layer).__name__, recipe, geometry, why)
 
-    def _other_module(self, module: Any, path: str, method: Any, wanted: bool) -> None:
+    def _other_module(self, module: nn.Module, path: str, method: str, wanted: bool) -> None:
         rows, kind = self.findings.rows, type(module).__name__
-        if path in rows and rows[path].recipe:  # a subclass of a stock layer, which did call it
-            if (products := bare.bare_products([method])) and products not in rows[path].why:
-                rows[path] = dataclasses.replace(rows[path], why=f"{rows[path].why}, but {products}")
-            return
-        if isinstance(module, nn.MultiHeadDotProductAttention):
-            rows[path] = Layer(path, kind, None, bare.ATTENTION)
-            return
         own = module.variables.get("params", {})
         matrices = [name for name, value in own.items() if not is_ours(name) and _is_matrix(value)]
-        if products := bare.bare_products([method]):
-            rows[path] = Layer(path, kind, None, products)
-            if wanted and (matrices or isinstance(module, nn.RNNCellBase)):  # a cell's weights are its children's
-                self.unreachable[path] = products
-        elif why := bare.why_left_alone(module, [], matrices):
+        if path in rows and rows[path].recipe:  # a subclass of a stock layer, which did call it
+            held = why_left_alone(module, [name for name in matrices if name not in ("kernel", "bias")])
+            if held and held not in rows[path].why:
+                rows[path] = dataclasses.replace(rows[path], why=f"{rows[path].why}, but {held}")
+        elif isinstance(module, nn.MultiHeadDotProductAttention):
+            rows[path] = Layer(path, kind, None, ATTENTION)
+        elif (why := why_left_alone(module, matrices)) and (method == "attend" or not isinstance(module, nn.Embed)):
             rows.setdefault(path, Layer(path, kind, None, why))
             if wanted:
                 self.holders[path] = matrices

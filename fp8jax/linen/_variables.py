@@ -1,7 +1,7 @@
 """The two collections of our Linen layers, and how they get through a transform that does not name them.
 
-`nn.scan`, `nn.vmap` and `nn.RNN` pass on only the collections that they are told of. So inside a converted model ours
-travel among the "params", beside each kernel, and are stacked or broadcast just as the kernel is.
+`nn.scan`, `nn.vmap` and `nn.RNN` pass on only the collections that they are told of. So inside a converted model, our
+variables travel among the "params", beside each kernel, and are stacked or broadcast just as the kernel is.
 """
 
 import contextvars
@@ -73,7 +73,7 @@ def scale_state(layer: nn.Module, recipe: Recipe, health: bool) -> ScaleState | 
 
 
 def _refuse_norms(layer: nn.Module) -> None:
-    """They rewrite every collection, and only a converted model can keep them from the scale state."""
+    """WeightNorm and SpectralNorm rewrite every collection. Only a converted model can hide scale state from them."""
     for module in flax_private.running_modules():
         if isinstance(module, nn.WeightNorm | nn.SpectralNorm):
             path = "/".join([*layer.path[len(module.layer_instance.path) - 1 :], SCALES_NAME])
@@ -83,11 +83,6 @@ def _refuse_norms(layer: nn.Module) -> None:
                     f"{type(module).__name__} would normalize the scale state of the layer at /{'/'.join(layer.path)}. "
                     "Use a stock layer there, and fp8jax.linen.convert, or a recipe without state."
                 )
-
-
-def are_params_mapped() -> bool:
-    """Whether the running layer sees its parameters through a `nn.map_variables` other than ours."""
-    return any(function is not _merged for function in flax_private.variable_maps("params"))
 
 
 def frozen_variable(layer: nn.Module, name: str) -> Any:

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from .._layers import bare, flax_private
-from .._layers.report import Layer, Report, is_large, shortfall
-from .._layers.selection import Patterns, Recipes, Selection
-from .._layers.site import asks_for_highest, obstacle_in
+from .._layers import flax_private
+from .._layers.report import ATTENTION, Layer, Report, is_large, shortfall, why_left_alone
+from .._layers.site import why_not_convertible
 from .._quant.recipes import Recipe, as_recipe
 from .._quant.state import SCALES_NAME
+from .._transforms.explain import explain
+from .._transforms.selection import Patterns, Recipes, Selection
 from ._linear import DROP_INS, DropIn
 from ._projection import Projection, Scales
 
@@ -45,7 +47,7 @@ def convert(
         matrices are out of reach, it also warns. A layer with `precision=HIGHEST` stays unless `include` names it.
 
     >>> convert(nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)), "block").skipped
-    {'lora': '__call__ multiplies with a bare @'}
+    {'lora': 'holds lora_a, lora_b outside any stock layer'}
     """
     selection = Selection.of(recipe, include, exclude, health, backend)
     apply_selection(nnx.clone(checked_model(model)), selection)  # a refusal must not leave the model half converted
@@ -128,16 +130,16 @@ def checked_model(model: Any) -> nnx.Module:
 
 def modules_of(model: nnx.Module) -> list[tuple[Any, list[str]]]:
     """Each module once, with all of its paths."""
-    found: dict[int, tuple[Any, list[str]]] = {}
+    modules: dict[int, tuple[Any, list[str]]] = {}
 
     def visit(module: Any, path: str, ancestors: frozenset[int]) -> None:
-        found.setdefault(id(module), (module, []))[1].append(path)
+        modules.setdefault(id(module), (module, []))[1].append(path)
         for name, child in attributes(module):
             if isinstance(child, nnx.Pytree) and id(child) not in ancestors:
                 visit(child, f"{path}/{name}" if path else name, ancestors | {id(child)})
 
     visit(model, "", frozenset({id(model)}))
-    return list(found.values())
+    return list(modules.values())
 
 
 def row_of(module: Any, path: str) -> Layer | None:
@@ -145,11 +147,11 @@ def row_of(module: Any, path: str) -> Layer | None:
     if isinstance(module, Projection):
         return _fp8_row(module, path, "in FP8 already")
     if isinstance(module, nnx.MultiHeadAttention):
-        return Layer(path, type(module).__name__, None, bare.ATTENTION)
+        return Layer(path, type(module).__name__, None, ATTENTION)
     if isinstance(module, tuple(DROP_INS)):
         return Layer(path, type(module).__name__, None, _obstacle(module) or "not converted")
     matrices = [name for name, value in attributes(module) if isinstance(value, nnx.Param) and _is_matrix(value)]
-    why = bare.why_left_alone(module, _own_methods(type(module)), matrices)
+    why = why_left_alone(module, matrices)
     return Layer(path, type(module).__name__, None, why) if why else None
 
 
@@ -157,7 +159,7 @@ def _converted(module: Any, paths: list[str], selection: Selection) -> Layer | N
     is_ours = isinstance(module, Projection)
     if not is_ours and (not isinstance(module, tuple(DROP_INS)) or _obstacle(module)):
         return row_of(module, paths[0])
-    choice = selection.choose(*paths, highest=not is_ours and asks_for_highest(module))
+    choice = selection.choose(*paths, precision=None if is_ours else module.precision)
     if not isinstance(choice, Recipe):
         return row_of(module, paths[0]) if is_ours else Layer(paths[0], type(module).__name__, None, choice)
     why = f"was {as_recipe(module.recipe).name}" if is_ours and module.recipe != choice else "converted"
@@ -168,20 +170,35 @@ def _converted(module: Any, paths: list[str], selection: Selection) -> Layer | N
 
 
 def _fp8_row(layer: Projection, path: str, why: str) -> Layer:
-    if products := bare.bare_products(_own_methods(type(layer))):
-        why += f", but {products}"
+    others = [name for name, value in attributes(layer) if isinstance(value, nnx.Param) and _is_matrix(value)]
+    if held := why_left_alone(layer, [name for name in others if name not in ("kernel", "bias", "scale")]):
+        why += f", but {held}"
     return Layer.with_recipe(path, type(layer).__name__, as_recipe(layer.recipe), layer._geometry(), why)
 
 
 def _obstacle(layer: Any) -> str | None:
-    for cls in type(layer).__mro__:
-        if cls in DROP_INS:
-            break
-        if "__call__" in vars(cls) and not bare.calls_super(vars(cls)["__call__"]):
-            return f"{cls.__name__}.__call__ does not go through super().__call__"
     if taken := [name for name in ("recipe", "backend", "input_scale", "probe") if hasattr(layer, name)]:
         return f"has its own attribute {taken[0]}"
-    return obstacle_in(layer)
+    if reason := why_not_convertible(layer):
+        return reason
+    if _bypasses_stock_call(layer):
+        return f"{type(layer).__name__}.__call__ does not go through super().__call__"
+    return None
+
+
+def _bypasses_stock_call(layer: Any) -> bool:
+    """Whether a subclass's own `__call__`, traced on one row, multiplies without reaching the stock layer's."""
+    if any(type(layer).__call__ is stock.__call__ for stock in DROP_INS):
+        return False
+    twin = nnx.clone(layer)
+    object.__setattr__(twin, "__class__", _fp8_class(layer.__class__))
+    twin._use_fp8("bf16", "xla", health=False)
+    geometry = twin._geometry()
+    x = jax.ShapeDtypeStruct((1, *(geometry.shape[axis] for axis in geometry.contracting)), jnp.float32)
+    try:
+        return not any(row.recipe for row in explain(twin, x))
+    except Exception:  # It takes other arguments. If it does bypass ours, it runs unchanged, and `explain` shows that.
+        return False
 
 
 @functools.cache
@@ -205,17 +222,6 @@ def _blank(cls: type) -> Any:
 def _stock_class(cls: type) -> type | None:
     """None for a user's own subclass of our layers."""
     return vars(cls).get("_converted_from") or next((stock for stock, ours in DROP_INS.items() if ours is cls), None)
-
-
-def _own_methods(cls: type) -> Iterator[Any]:
-    """The methods of `cls` that could multiply outside our ops."""
-    hidden = {"__init__"}
-    for base in cls.__mro__:
-        if base not in DROP_INS and base not in nnx.Module.__mro__ and not base.__module__.startswith("fp8jax."):
-            for name, member in vars(base).items():
-                if name not in hidden and callable(method := getattr(member, "__func__", member)):
-                    yield method
-                    hidden |= set() if bare.calls_super(method) else {name}
 
 
 def attributes(module: Any) -> Iterator[tuple[str, Any]]:

@@ -10,10 +10,10 @@ from jax import Array
 
 from .._layers.freezing import Candidate, Probe, check_options, decide
 from .._layers.report import Report
-from .._layers.selection import Patterns, Recipes, Selection
 from .._quant.recipes import as_recipe
+from .._transforms.selection import Patterns, Recipes, Selection
 from ._convert import apply_selection, attributes, checked_model, modules_of, report_of, row_of, warn_of_shortfall
-from ._projection import Frozen, Probed, Projection, normalized
+from ._projection import Frozen, Probed, Projection, rewriting_wrappers
 
 
 def freeze(
@@ -106,8 +106,8 @@ def freeze(
 
 
 def _why_not_frozen(model: nnx.Module, layers: Mapping[str, Projection]) -> dict[str, str]:
-    """For each layer whose kernel is more than an array of its own."""
-    wrappers, holders, reasons = normalized(model), collections.defaultdict(list), {}
+    """For each layer whose kernel is shared, or is rewritten at each call."""
+    wrappers, holders, reasons = rewriting_wrappers(model), collections.defaultdict(list), {}
     for module, paths in modules_of(model):
         for name, value in attributes(module):
             holders[id(value)].append(f"{paths[0]}/{name}".lstrip("/"))

@@ -1,6 +1,7 @@
 """The two halves of a Llama block as layers, with their norm and activation fused into the casts."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,13 +11,15 @@ from flax.typing import Initializer
 from jax import Array
 from jax.typing import DTypeLike
 
+from .._core.operands import dtype_of
+from .._core.settings import settings_of
+from .._core.weight_op import WeightOp
 from .._layers.geometry import Geometry
-from .._ops.fused import Mlp, NormMatmul, fp8_fused
-from .._ops.operands import dtype_of
-from .._ops.settings import settings_of
+from .._ops.fused import GatedMlp, NormMatmul, NormMlp, fp8_fused
 from .._quant.qarray import checked_array
 from .._quant.recipes import Recipe
-from .._sharding.meshes import mesh_of, out_spec
+from .._sharding.layout import spec_of
+from .._sharding.meshes import OutSharding, mesh_of, out_spec
 from ._projection import Projection
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -65,7 +68,7 @@ class RMSNormLinear(Projection):
         self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else nnx.data(None)
         self._use_fp8(recipe, backend, health)
 
-    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+    def __call__(self, inputs: Array, out_sharding: OutSharding = None) -> Array:
         x = _checked_input(inputs, self, self.dtype)
         if self._reads_input():
             y = _project(_normalized(x, _gain(self), self.epsilon), self, out_sharding)
@@ -122,30 +125,38 @@ class SwiGLU(nnx.Module):
         down = (down_init or kernel_init)(rngs.params(), (hidden, features), param_dtype)
         self.down = Kernel(down, recipe, backend, health)
 
-    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+    def __call__(self, inputs: Array, out_sharding: OutSharding = None) -> Array:
         x = _checked_input(inputs, self.gate_up, self.dtype)
         gain = _gain(self)
         if self.gate_up._reads_input() or self.down._reads_input():
             both = _project(_normalized(x, gain, self.epsilon), self.gate_up, None)
             return _project(_gated(both, self.activation), self.down, out_sharding)
-        options = {"epsilon": self.epsilon, "fp8_residuals": self.fp8_residuals, "smooth": self.smooth}
-        return _fused(Mlp, x, gain, [self.gate_up, self.down], out_sharding, gelu=self.activation == "gelu", **options)
+        mlp = GatedMlp(gelu=self.activation == "gelu", fp8_residuals=self.fp8_residuals, smooth=self.smooth)
+        return _fused(NormMlp, x, gain, [self.gate_up, self.down], out_sharding, epsilon=self.epsilon, mlp=mlp)
 
 
-def _gain(layer: RMSNormLinear | SwiGLU) -> Array | None:
+def _gain(layer: Any) -> Array | None:
     if layer.scale is None:
         return None
     return 1 + layer.scale[...].astype(jnp.float32) if layer.zero_centered else layer.scale[...]
 
 
 def _fused(
-    kind: Any, x: Array, gain: Array | None, layers: list[Projection], out_sharding: Any, **options: Any
+    kind: type[WeightOp],
+    x: Array,
+    gain: Array | None,
+    layers: Sequence[Projection],
+    out_sharding: OutSharding,
+    routing: tuple[Array, ...] = (),
+    **options: Any,
 ) -> Array:
     weights = [layer._weight() for layer in layers]
     checked = (settings_of(x, w, **layer._fp8_options()) for w, layer in zip(weights, layers, strict=True))
     settings, states = zip(*checked, strict=True)
     out = out_spec(out_sharding, mesh_of(x, weights), x.ndim)
-    return fp8_fused(kind(settings=settings, dtype=x.dtype, out=out, **options), x, gain, weights, states)
+    if out is None and kind is NormMlp:  # The result is added to the input, so by default it is sharded alike.
+        out = spec_of(x)
+    return fp8_fused(kind(settings=settings, dtype=x.dtype, out=out, **options), x, gain, weights, states, routing)
 
 
 def _checked_input(inputs: Array, layer: Projection, dtype: DTypeLike | None) -> Array:
@@ -155,7 +166,7 @@ def _checked_input(inputs: Array, layer: Projection, dtype: DTypeLike | None) ->
     return x.astype(dtype or jnp.promote_types(x.dtype, dtype_of(weight)))
 
 
-@functools.partial(jax.checkpoint, static_argnums=1)  # Or the backward pass would keep several float32 copies.
+@functools.partial(jax.checkpoint, static_argnums=1)  # The backward pass would otherwise keep several float32 copies.
 def _gated(both: Array, activation: str) -> Array:
     gate, up = (both[..., index, :].astype(jnp.float32) for index in range(2))
     return (_ACTIVATIONS[activation](gate) * up).astype(both.dtype)
@@ -163,7 +174,7 @@ def _gated(both: Array, activation: str) -> Array:
 
 @functools.partial(jax.checkpoint, static_argnums=2)
 def _normalized(x: Array, gain: Array | None, epsilon: float) -> Array:
-    """The norm on its own, for a projection that has an adapter or a static input scale, or is being calibrated."""
+    """The norm on its own, for a router, or for a projection with an adapter, a static input scale or a probe."""
     if gain is None:
         return x
     full = x.astype(jnp.float32)
@@ -171,6 +182,6 @@ def _normalized(x: Array, gain: Array | None, epsilon: float) -> Array:
     return (full * jnp.expand_dims(gain, range(x.ndim - 1)) * inv_rms).astype(x.dtype)
 
 
-def _project(x: Array, layer: Projection, out_sharding: Any) -> Array:
+def _project(x: Array, layer: Projection, out_sharding: OutSharding) -> Array:
     y = layer._site().dot_general(x, layer._weight(), (((x.ndim - 1,), (0,)), ((), ())), out_sharding=out_sharding)
     return layer._adapted(x, y)

@@ -10,16 +10,17 @@ from flax.typing import Initializer
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from .._core.linear import saved
+from .._core.operands import dtype_of
 from .._layers.geometry import Geometry
-from .._ops.linear import saved
-from .._ops.operands import dtype_of
-from .._ops.ragged.experts import fp8_experts
-from .._ops.settings import settings_of
+from .._ops.fused import GatedMlp
+from .._ops.moe.experts import Experts
+from .._ops.moe.route import top_k
 from .._quant.qarray import checked_array
 from .._quant.recipes import Recipe
 from .._sharding.layout import partition_spec, spec_of
-from .._sharding.meshes import mesh_of, out_spec, placed
-from ._fused import _ACTIVATIONS, _LECUN_NORMAL, Kernel, SwiGLU, _normalized
+from .._sharding.meshes import OutSharding, mesh_of, out_spec, reshard
+from ._fused import _ACTIVATIONS, _LECUN_NORMAL, Kernel, SwiGLU, _fused, _gain, _normalized
 
 
 class Routing(NamedTuple):
@@ -56,7 +57,7 @@ class MoE(nnx.Module):
         renormalize: Make the gates of each token's experts add up to 1.
         score: "softmax" over the experts, or "sigmoid" of each, as in DeepSeek-V3.
         routed_scale: Multiplies the gates.
-        shared_experts: So many more take every token. They are one `SwiGLU`, `shared`.
+        shared_experts: This many more experts take every token. They are one `SwiGLU`, `shared`.
         balance_bias: Balance the loads by `router_bias`, as DeepSeek-V3 does. See `update_bias`.
         kernel_init: Makes one expert's gate or up; `down_init` makes one expert's down.
     """
@@ -75,7 +76,9 @@ class MoE(nnx.Module):
         balance_bias: bool = False,
         norm: bool = False,
         epsilon: float = 1e-6,
+        zero_centered: bool = False,
         activation: str = "silu",
+        fp8_residuals: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
@@ -97,11 +100,12 @@ class MoE(nnx.Module):
         self.features, self.hidden, self.experts, self.top_k = features, hidden, experts, top_k
         self.renormalize, self.score, self.routed_scale = renormalize, score, routed_scale
         self.epsilon, self.activation, self.dtype = epsilon, activation, dtype
+        self.zero_centered, self.fp8_residuals = zero_centered, fp8_residuals
 
         def each(init: Initializer, *shape: int) -> Array:
             return jax.vmap(lambda key: init(key, shape, param_dtype))(jax.random.split(rngs.params(), experts))
 
-        self.scale = nnx.Param(jnp.ones(features, param_dtype)) if norm else nnx.data(None)
+        self.scale = nnx.Param(jnp.full(features, not zero_centered, param_dtype)) if norm else nnx.data(None)
         self.router = nnx.Param(router_init(rngs.params(), (features, experts), jnp.float32))
         self.router_bias = RouterBias(jnp.zeros(experts, jnp.float32)) if balance_bias else nnx.data(None)
         gate_up = jnp.stack([each(kernel_init, features, hidden) for _ in range(2)], axis=2)
@@ -109,29 +113,28 @@ class MoE(nnx.Module):
         self.down = ExpertKernels(each(down_init or kernel_init, hidden, features), recipe, backend, health)
         options: dict[str, Any] = {"activation": activation, "param_dtype": param_dtype, "dtype": dtype, "rngs": rngs}
         options |= {"kernel_init": kernel_init, "down_init": down_init, "recipe": recipe, "backend": backend}
-        shared = SwiGLU(features, shared_experts * hidden, health=health, **options) if shared_experts else None
+        options |= {"fp8_residuals": fp8_residuals, "health": health}
+        shared = SwiGLU(features, shared_experts * hidden, **options) if shared_experts else None
         self.shared = nnx.data(shared)
 
-    def __call__(self, inputs: Array, out_sharding: Any = None, *, return_routing: bool = False) -> Any:
+    def __call__(self, inputs: Array, out_sharding: OutSharding = None, *, return_routing: bool = False) -> Any:
         """The result, which is shaped as `inputs`; with `return_routing`, that and the `Routing`."""
         x, layers = checked_array(inputs, "inputs"), (self.gate_up, self.down)
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"The layer takes inputs of shape [..., {self.features}], not {list(x.shape)}.")
         if any(hasattr(layer, "input_scale") for layer in layers):
             raise ValueError("Experts have no static input scales. Freeze them without input_scale.")
-        weights = [layer._weight() for layer in layers]
-        x = x.astype(self.dtype or jnp.promote_types(x.dtype, dtype_of(weights[0])))
-        x = _normalized(x, None if self.scale is None else self.scale[...], self.epsilon)
-        gates, routing = self._route(x)
-        checked = (settings_of(x, w, **layer._fp8_options()) for w, layer in zip(weights, layers, strict=True))
-        settings, states = zip(*checked, strict=True)
-        narrow = x.astype(jnp.float32) if x.dtype == jnp.float64 else x
-        arguments = narrow, routing.experts, gates, weights, states, settings, self.activation == "gelu"
-        mesh = mesh_of(x, weights)
-        y = placed(fp8_experts(*arguments).astype(x.dtype), mesh, spec_of(x)) if x.size else x
-        y = y if self.shared is None else y + self.shared(x)
+        x, gain = x.astype(self.dtype or jnp.promote_types(x.dtype, dtype_of(self.gate_up._weight()))), _gain(self)
+        normalized, mesh = _normalized(x, gain, self.epsilon), mesh_of(x, self.router[...])
+        gates, routing = self._route(normalized)
+        y = x.astype(jnp.float32) if x.dtype == jnp.float64 else x
+        if x.size:
+            mlp = GatedMlp(gelu=self.activation == "gelu", fp8_residuals=self.fp8_residuals)
+            y = _fused(Experts, y, gain, layers, None, (routing.experts, gates), epsilon=self.epsilon, mlp=mlp)
+        y = reshard(y.astype(x.dtype), mesh, spec_of(x))
+        y = y if self.shared is None else y + self.shared(normalized)
         if (out := out_spec(out_sharding, mesh, x.ndim)) is not None:
-            y = placed(y, mesh, out)
+            y = reshard(y, mesh, out)
         return (y, routing) if return_routing else y
 
     def update_bias(self, load: Array, rate: float = 1e-3) -> None:
@@ -141,32 +144,23 @@ class MoE(nnx.Module):
         self.router_bias[...] += rate * jnp.sign(jnp.nan_to_num(load.mean(-1, keepdims=True) - load))
 
     def _route(self, x: Array) -> tuple[Array, Routing]:
-        mesh, lead = mesh_of(x, self.router[...]), tuple(range(x.ndim - 1))
+        mesh, token_axes = mesh_of(x, self.router[...]), tuple(range(x.ndim - 1))
         rows = jax.NamedSharding(mesh, partition_spec(spec_of(x)[:-1])) if mesh.explicit_axes else None
         full = x.astype(jnp.float32), self.router[...].astype(jnp.float32)
         logits = jnp.dot(*full, precision=lax.Precision.HIGHEST, out_sharding=rows)
         scores = jax.nn.softmax(logits) if self.score == "softmax" else jax.nn.sigmoid(logits)
-        bias = None if self.router_bias is None else jnp.expand_dims(self.router_bias[...], lead)
-        # Logits order as scores do, and do not round to ties.
-        chosen = saved(_top_k(lax.stop_gradient(logits if bias is None else scores + bias), self.top_k))
+        bias = None if self.router_bias is None else jnp.expand_dims(self.router_bias[...], token_axes)
+        # Logits have the same order as scores, and do not round to ties.
+        chosen = saved(top_k(lax.stop_gradient(logits if bias is None else scores + bias), self.top_k))
         is_chosen = jax.nn.one_hot(chosen, self.experts, dtype=jnp.bool_)
         gates = jnp.where(is_chosen, scores[..., None, :], 0).sum(-1)
         if self.renormalize:
             gates = _shares(gates)
         tokens = max(chosen.size // self.top_k, 1)
         load = is_chosen.sum(range(x.ndim), jnp.float32) / float(tokens * self.top_k)
-        balance_loss = self.experts * (load * _shares(scores).sum(lead)).sum() / tokens
+        balance_loss = self.experts * (load * _shares(scores).sum(token_axes)).sum() / tokens
         return gates * self.routed_scale, Routing(load, balance_loss, chosen)
 
 
 def _shares(x: Array) -> Array:
     return x / jnp.maximum(x.sum(-1, keepdims=True), 1e-18)
-
-
-def _top_k(scores: Array, k: int) -> Array:
-    """Of equal scores the first wins. `lax.top_k` would gather the tokens of all devices."""
-    scores, found = jnp.maximum(scores, jnp.finfo(scores.dtype).min), []
-    for _ in range(k):
-        found.append(lax.argmax(scores, scores.ndim - 1, jnp.int32))
-        scores = jnp.where(jax.nn.one_hot(found[-1], scores.shape[-1], dtype=jnp.bool_), -jnp.inf, scores)
-    return jnp.stack(found, -1)

@@ -12,10 +12,10 @@ from .._backends.select import checked_name
 from .._layers.freezing import laid_out
 from .._layers.geometry import Geometry
 from .._layers.site import Site
-from .._ops.operands import Prepared
 from .._ops.prepare import prepare as prepare_weight
 from .._quant import tally
 from .._quant.blocks import scale_shape
+from .._quant.operand import Prepared
 from .._quant.qarray import QArray, full_block
 from .._quant.recipes import Recipe, as_recipe, history_len
 from .._quant.state import SCALES_NAME, ScaleState, adapt_state, init_state
@@ -40,7 +40,7 @@ class Probed(nnx.Variable[Any]):
     """The probe of a layer in a model that `freeze` calibrates."""
 
 
-class KernelCopies(nnx.Variable[Any]):
+class KernelCopies(nnx.Variable[Prepared]):
     """The FP8 copies of a kernel, in a module that `prepare` returned."""
 
 
@@ -140,14 +140,11 @@ class Projection(nnx.Module):
             )
         return shape[: len(axes)]
 
-    def _weight(self) -> Any:
+    def _weight(self) -> Array | QArray | Prepared:
         if (frozen := self.frozen_kernel) is not None:
             return frozen
         kernel, held = self.kernel[...], getattr(self, "kernel_copies", None)
-        if held is None:
-            return kernel
-        stub = held.get_value()
-        return Prepared(kernel, stub.copies, stub.recipe, stub.spec)
+        return kernel if held is None else held.get_value().with_weight(kernel)
 
     def _fp8_options(self) -> dict[str, Any]:
         return {"recipe": self.recipe, "state": self.scale_state, "backend": self.backend}
@@ -193,7 +190,7 @@ def projections(module: Any) -> Iterator[Projection]:
     return (node for _, node in nnx.iter_graph(module) if isinstance(node, Projection))
 
 
-def normalized(model: Any) -> dict[int, Any]:
+def rewriting_wrappers(model: Any) -> dict[int, Any]:
     """By a layer's id, the wrapper that rewrites its kernel at each call."""
     wrappers = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.WeightNorm | nnx.SpectralNorm)]
     return {id(node): wrapper for wrapper in wrappers for _, node in nnx.iter_graph(wrapper.layer_instance)}
@@ -206,9 +203,9 @@ def prepare(module: Model) -> Model:
     layers that are stacked along their first axis, call it under `nnx.vmap` or `nnx.scan`.
     """
     prepared = nnx.clone(module)
-    rewritten = normalized(prepared)
+    rewritten = rewriting_wrappers(prepared)
     for layer in projections(prepared):
         if id(layer) not in rewritten and layer._can_prepare() and as_recipe(layer.recipe).uses_fp8:
             weight = prepare_weight(layer.kernel[...], layer.recipe, backend=layer.backend)
-            layer.kernel_copies = KernelCopies(Prepared(None, weight.copies, weight.recipe, weight.spec))  # type: ignore[arg-type]
+            layer.kernel_copies = KernelCopies(weight.with_weight(None))
     return prepared

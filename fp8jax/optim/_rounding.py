@@ -1,4 +1,4 @@
-"""Stochastic rounding, without which a narrow number never feels a change below half of its last place."""
+"""Stochastic rounding. Rounding to nearest would drop every update below half of a weight's last place."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from .._quant.formats import MANTISSA_BITS
-from ._nesting import with_extra_args
+from ._skip import with_extra_args
 
 _GOLDEN = 0x9E3779B9  # 2³² over the golden ratio: its multiples spread evenly
 

@@ -7,7 +7,6 @@ import jax
 import optax
 
 from .._quant.state import SCALES_NAME, advanced, holds_scales
-from ._nesting import refuse_what_alters_history
 from ._skip import SkipState
 
 _OUTSIDE_ONLY = {
@@ -29,15 +28,21 @@ def with_scales(tx: optax.GradientTransformation) -> optax.GradientTransformatio
     inner = optax.with_extra_args_support(tx)
 
     def init(params: Any) -> Any:
-        refuse_what_alters_history()
-        state = inner.init(_without_scales(params))
+        try:
+            state = inner.init(_without_scales(params))
+        except ValueError as error:
+            if not any(holds_scales(path) for path, _ in jax.tree.leaves_with_path(params)):
+                raise
+            raise ValueError(
+                f"with_scales gives its optimizer the parameters without {SCALES_NAME!r}. Leave that out of any mask "
+                f"or labels too, or pass a function that makes them from the tree. The optimizer said: {error}"
+            ) from error
         for node in jax.tree.leaves(state, is_leaf=lambda node: type(node) in _OUTSIDE_ONLY):
             if type(node) in _OUTSIDE_ONLY:
                 raise _wrong_order(type(node))
         return state
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        refuse_what_alters_history()
         old = dict(jax.tree.leaves_with_path(params))
         weight_updates, state = inner.update(_without_scales(updates), state, _without_scales(params), **extra_args)
         remaining = iter(jax.tree.leaves(weight_updates))

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ._nesting import warn_if_in_multisteps, with_extra_args
-
 
 class SkipState(NamedTuple):
     skipped: Array
@@ -16,17 +14,22 @@ class SkipState(NamedTuple):
     inner_state: Any
 
 
+def with_extra_args(tx: optax.GradientTransformation | optax.MultiSteps) -> optax.GradientTransformationExtraArgs:
+    if isinstance(tx, optax.MultiSteps):  # It takes extra arguments, but optax would drop them.
+        return optax.GradientTransformationExtraArgs(tx.init, tx.update)
+    return optax.with_extra_args_support(tx)
+
+
 def skip_nonfinite(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """A step with a NaN or inf changes nothing: not the weights, the state of `tx` or the scale history.
 
     Pass the loss as `update(grads, state, params, value=loss)` to have it checked too. `state.skipped` counts such
-    steps, and `state.last_finite` tells of the newest. Unlike `optax.apply_if_finite` it never gives in, and has no
+    steps, and `state.last_finite` tells of the newest. Unlike `optax.apply_if_finite` it never applies one, and has no
     branch, which on a GPU would wait for the host. It goes outside `optax.MultiSteps`, where it drops a microbatch.
     """
     inner = with_extra_args(tx)
 
     def init(params: Any) -> SkipState:
-        warn_if_in_multisteps()
         return SkipState(jnp.zeros((), jnp.int32), jnp.ones((), bool), inner.init(params))
 
     def update(updates: Any, state: SkipState, params: Any = None, **extra_args: Any) -> tuple[Any, SkipState]:

@@ -21,7 +21,7 @@ from ..batch import UNBATCHED, Batch, divide
 from ..blocks import PER_ROW
 from ..jax_private import kernel_in_place
 from ..launch import launcher
-from ..plans import BLOCK_128X128, TILE, CastPlan, CastResults, Redo
+from ..plans import BLOCK_128X128, TILE, CastPlan, CastResults
 from ..prologues import Prologue
 from ..scaling import pow2_scale, row_counts
 from .arithmetic import EACH_ROW, MATRIX, Arithmetic, along_rows
@@ -40,38 +40,22 @@ _REDO_MEMBERS_AT_ONCE = 8  # If only one of a batch is cast again, it still gets
 
 @launcher
 def quantize(
-    prologue: Prologue,
-    scales: dict[int, Array],
-    redo: Redo | None,
-    *,
-    plan: CastPlan,
-    sms: int,
-    interpret: bool,
-    batch: Batch = UNBATCHED,
+    prologue: Prologue, scales: dict[int, Array], *, plan: CastPlan, sms: int, interpret: bool, batch: Batch = UNBATCHED
 ) -> CastResults:
     """`scales` has the given scales of each orientation: [1], one for each of its rows, or as `CastResults.blocks`.
 
-    If the flag of `redo` is not set it returns at once, and the statistics are garbage. They are always padded.
+    The statistics come back padded, as `padded_length` says.
     """
-    flag, earlier = redo or (None, {})
 
-    def body(cta: Cta, inputs: tuple[dict[int, Ref], Ref], _: None) -> None:
-        scales, flag = inputs
-
+    def body(cta: Cta, scales: dict[int, Ref], _: None) -> None:
         def given(side: int, place: tuple[Array, Array]) -> Scale:
             if plan.block != PER_ROW:
                 return one_scale(scales[side][0])
             return load_halves(scales[side].at[place[1]] if len(scales[side].shape) == 2 else scales[side], place[0])
 
-        def run(tile: Array) -> None:
-            cta.record(tile, cta.run(tile, given if scales else None))
+        cta.record(cta.first, cta.run(cta.first, given if scales else None))
 
-        if flag is None:
-            run(cta.first)
-        else:
-            pl.loop(cta.first, jnp.where(flag[0] != 0, cta.tiles, 0), step=cta.stride)(run)
-
-    return launch_cast(body, prologue, (scales, flag), None, earlier, plan, sms, interpret, batch)[0]
+    return launch_cast(body, prologue, scales, None, (), plan, sms, interpret, batch)[0]
 
 
 def launch_cast(

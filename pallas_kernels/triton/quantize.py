@@ -17,7 +17,7 @@ from ..scaling import BEYOND_FP8, QUOTIENT, RECIPROCAL, clipped, magnitude_bits,
 
 @launcher
 def quantize(x: Array, scales: dict[int, Array], redo: Redo | None, *, plan: CastPlan, interpret: bool) -> CastResults:
-    """Takes what the Mosaic GPU kernel of this name takes, with a matrix for its prologue."""
+    """`scales` is as for the Mosaic GPU kernel. With `redo`, it overwrites an earlier cast, or returns at once."""
     down, across = x.shape[0] // TILE, x.shape[1] // TILE
     flag, earlier = redo or (None, {})
 

@@ -14,7 +14,7 @@ from benchmarks import gpu_report
 from benchmarks.gpu import experts, profile, sizes, targets
 from benchmarks.gpu.piece import PIECES
 from benchmarks.gpu.tuning import tune
-from fp8jax._backends import tuning
+from fp8jax._gpus import tuning
 from tests.oracle import error, gaussian
 from tests.pallas_kernels.backends import needs_mosaic
 

@@ -10,25 +10,25 @@ import pytest
 from fp8jax._backends.mosaic import Mosaic
 from fp8jax._backends.triton import Triton
 from fp8jax._backends.xla import Xla
+from fp8jax._quant.descriptors import Cast, Gemm
+from fp8jax._quant.recipes import QuantSpec
 from pallas_kernels import h100
-from pallas_kernels.jax_private import has_triton
 from pallas_kernels.prologues import Plain, RMSNorm, SwiGLU, SwiGLUGrad
 
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 BF16, F16, F32 = map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
 XLA = Xla(tensor_cores=False)
-MOSAIC, TRITON = Mosaic(True, "cpu"), Triton(True, "cpu")
+MOSAIC, TRITON = Mosaic(interpret=True, device_kind="cpu"), Triton(interpret=True, device_kind="cpu")
 _KIND = jax.devices()[0].device_kind
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU needs JAX 0.11.2")
-needs_triton = pytest.mark.skipif(not has_triton(), reason="this JAX has no Triton backend")
 INTERPRETED = [
     pytest.param(MOSAIC, id="mosaic", marks=needs_mosaic),
-    pytest.param(TRITON, id="triton", marks=needs_triton),
+    pytest.param(TRITON, id="triton"),
 ]
 ON_GPU = [
-    pytest.param(Mosaic(False, _KIND), id="mosaic-gpu", marks=[pytest.mark.gpu, needs_mosaic]),
-    pytest.param(Triton(False, _KIND), id="triton-gpu", marks=[pytest.mark.gpu, needs_triton]),
+    pytest.param(Mosaic(device_kind=_KIND), id="mosaic-gpu", marks=[pytest.mark.gpu, needs_mosaic]),
+    pytest.param(Triton(device_kind=_KIND), id="triton-gpu", marks=pytest.mark.gpu),
 ]
 KERNELS = INTERPRETED + ON_GPU
 MOSAICS = [INTERPRETED[0], ON_GPU[0]]
@@ -40,7 +40,7 @@ def on_an_h100(test):
 
 
 def on_gpu(backend):
-    return not getattr(backend, "interpret", True)
+    return backend.name != "xla" and not backend.interpret
 
 
 @functools.cache
@@ -52,6 +52,15 @@ def run(function, backend, *arguments):
     """`function(backend, *arguments)` as NumPy arrays. `xla` runs on the CPU, whose division is exact."""
     device = jax.devices()[0] if on_gpu(backend) else jax.devices("cpu")[0]
     return jax.device_get(_jitted(function, backend)(*jax.device_put(arguments, device)))
+
+
+def cast_of(dtype, block, pow2=True, delay=None, **options):
+    return Cast(spec=QuantSpec(dtype, block, pow2, delay), **{"count": True} | options)
+
+
+def product(backend, a, b, epilogue=None, tiles=None, **options):
+    gemm = Gemm.of(a, b, epilogue=epilogue and epilogue.name, **options)
+    return backend.gemm(gemm, a, b, None, epilogue, tiles=tiles)
 
 
 def matrix(seed, rows, columns, dtype=BF16, spread=3):

@@ -12,7 +12,19 @@ from pallas_kernels import h100
 from pallas_kernels.prologues import Plain, RMSNorm
 from tests.oracle import error
 from tests.pallas_kernels import test_quantize as casts
-from tests.pallas_kernels.backends import BF16, E4M3, F32, MOSAICS, XLA, matrix, needs_mosaic, on_gpu, prologue, run
+from tests.pallas_kernels.backends import (
+    BF16,
+    E4M3,
+    F32,
+    MOSAICS,
+    XLA,
+    matrix,
+    needs_mosaic,
+    on_gpu,
+    product,
+    prologue,
+    run,
+)
 from tests.pallas_kernels.test_gemm import CASES, operand
 
 
@@ -38,7 +50,7 @@ def test_each_member_of_a_gemm_matches_float64(backend, case, axes):
             (9, (n, k), (b_block, b_dtype), axes[1]),
         )
     )
-    gemm = mapped(lambda backend, a, b: backend.gemm(a, b, out_dtype=out_dtype, promote=promote), axes)
+    gemm = mapped(lambda backend, a, b: product(backend, a, b, out_dtype=out_dtype, promote=promote), axes)
     for actual, expected in zip(run(gemm, backend, a, b), a_value @ b_value.mT, strict=True):
         assert error(actual, expected) < (1e-2 if on_gpu(backend) else 2**-8)
 
@@ -48,7 +60,9 @@ def test_nested_maps_over_different_operands(backend):
     (a, a_value), (b, b_value) = (
         stack([operand(seed, (128, 128), (-1, -1), E4M3) for seed in seeds]) for seeds in ((0, 1), (2, 3, 4))
     )
-    gemm = mapped(mapped(lambda backend, a, b: backend.gemm(a, b, out_dtype=F32, promote=True), (None, 0)), (0, None))
+    gemm = mapped(
+        mapped(lambda backend, a, b: product(backend, a, b, out_dtype=F32, promote=True), (None, 0)), (0, None)
+    )
     assert error(run(gemm, backend, a, b), a_value[:, None] @ b_value.mT) < 1e-3
 
 
@@ -63,10 +77,9 @@ def test_each_member_is_cast_with_its_own_scales(backend, function):
 def test_only_the_members_that_need_it_are_cast_again(backend):
     norm = prologue("norm", 128, 256)
     x = RMSNorm(np.stack([norm.x, norm.x[::-1], -norm.x]), norm.gain, np.stack([norm.inv_rms] * 3))
-    first, needed = np.float32(2**-4), np.array([False, True, False])
-    twice = mapped(casts.twice, (RMSNorm(0, None, 0), None, 0, 0))
-    arguments = x, first, needed, np.where(needed, np.float32(2), first)
-    casts.assert_same(run(twice, backend, *arguments), run(twice, XLA, *arguments))
+    guesses = np.abs(np.asarray(norm.value(), F32)).max() * np.float32([8, 1 / 8, 8])
+    delayed = mapped(casts.DELAYED, (RMSNorm(0, None, 0), None, 0))
+    casts.assert_same(*(run(delayed, each, x, None, guesses) for each in (backend, XLA)))
 
 
 @pytest.mark.parametrize("backend", MOSAICS)
@@ -93,11 +106,11 @@ def test_an_empty_batch(backend):
 @pytest.mark.h100_compile
 @pytest.mark.skipif(not h100.available(), reason=h100.INSTALL)
 def test_on_an_h100_there_is_no_loop_and_no_copy_of_the_shared_operand():
-    backend = Mosaic(False, h100.KIND)
+    backend = Mosaic(device_kind=h100.KIND)
 
     def experts(x, w):
         a, b = casts.by_block(backend, Plain(x)).rowwise, casts.by_square(backend, Plain(w)).columnwise
-        return backend.gemm(a, b, out_dtype=BF16, promote=True)
+        return product(backend, a, b, out_dtype=BF16, promote=True)
 
     x, w = jax.ShapeDtypeStruct((4096, 2048), BF16), jax.ShapeDtypeStruct((64, 2048, 1536), F32)
     lowered = h100.lower(jax.vmap(experts, (None, 0)), x, w)

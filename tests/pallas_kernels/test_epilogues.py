@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from fp8jax._backends import fused_gemm
-from fp8jax._backends.variants import Gemm, variant_of
+from fp8jax._gpus.candidates import variant_of
+from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
 from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
 from tests.oracle import error
@@ -16,12 +16,13 @@ from tests.pallas_kernels.test_variants import H100, abstract, compiles
 
 
 def fused(out_dtype, promote, mainloop="plain", columns=256):
-    def gemm(backend, a, b, epilogue):
-        offered = fused_gemm.candidates(backend, Gemm.of(a, b, out_dtype, promote), epilogue.name)
+    def multiply(backend, a, b, epilogue):
+        gemm = Gemm.of(a, b, out_dtype=out_dtype, promote=promote, epilogue=epilogue.name)
+        offered = backend.candidates(gemm)
         tiles = next(tiles for tiles in offered if variant_of(tiles) == mainloop and columns in (None, tiles.columns))
-        return fused_gemm.gemm(backend, a, b, epilogue, out_dtype=out_dtype, promote=promote, tiles=tiles)
+        return backend.gemm(gemm, a, b, None, epilogue, tiles=tiles)
 
-    return gemm
+    return multiply
 
 
 def operands(case, m, n, k):
@@ -115,7 +116,7 @@ def test_adding_changes_one_matrix_of_the_stack(backend, case, mainloop):
 )
 def test_it_is_not_offered_where_it_would_need_padding_or_other_scales(epilogue, case, m, n, dtype):
     a, b, _, promote = abstract(case, m, n, 128)
-    assert fused_gemm.candidates(MOSAIC, Gemm.of(a, b, dtype, promote), epilogue.name) == []
+    assert MOSAIC.candidates(Gemm.of(a, b, out_dtype=dtype, promote=promote, epilogue=epilogue.name)) == []
 
 
 @pytest.mark.parametrize(

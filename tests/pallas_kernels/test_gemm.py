@@ -9,7 +9,20 @@ from fp8jax._quant.qarray import QArray
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, Tiles
 from tests.oracle import error
-from tests.pallas_kernels.backends import ALL, BF16, E4M3, E5M2, F16, F32, MOSAIC, ON_GPU, needs_mosaic, on_gpu, run
+from tests.pallas_kernels.backends import (
+    ALL,
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    MOSAIC,
+    ON_GPU,
+    needs_mosaic,
+    on_gpu,
+    product,
+    run,
+)
 
 CASES = {  # the blocks and dtype of a and b, the result's dtype, and whether to promote
     "fast": (PER_TENSOR, E4M3, PER_TENSOR, E4M3, BF16, False),
@@ -33,7 +46,7 @@ def operand(seed, shape, block, dtype, size=1.0):
 
 @functools.cache
 def multiply(**options):
-    return lambda backend, a, b: backend.gemm(a, b, **options)
+    return lambda backend, a, b: product(backend, a, b, **options)
 
 
 def check(backend, case, m, n, k, sizes=(1.0, 1.0), grow=1.0, **options):

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from fp8jax._backends.selfcheck import cast_tiles
+from fp8jax._backends.cases import cast_matrix
+from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
 from pallas_kernels import h100
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR
@@ -35,19 +36,26 @@ ALONG_M = {  # the blocks of a and b, and whether to promote
     "fast": (PER_ROW, PER_TENSOR, False),
     "promoted": (PER_ROW, PER_ROW, True),
     "1D2D": (BLOCK_1X128, BLOCK_128X128, True),
+    "delayed": (PER_TENSOR, PER_TENSOR, False),
 }
 ALONG_K = {"fast": (True, False), "promoted": (True, True), "1D1D": (False, True)}  # scales per group; promote
 
 
+def grouped_product(backend, a, b, offsets, out_dtype, promote, **fields):
+    gemm = Gemm.of(a, b, out_dtype=out_dtype, promote=False)
+    return backend.gemm(dataclasses.replace(gemm, promote=promote, groups=len(offsets) - 1, **fields), a, b, offsets)
+
+
 @functools.cache
 def along_m(case):
-    return lambda backend, *arrays: backend.gemm_along_m(*arrays, out_dtype=BF16, promote=ALONG_M[case][2])
+    return functools.partial(grouped_product, out_dtype=BF16, promote=ALONG_M[case][2])
 
 
 @functools.cache
 def along_k(case):
     per_group, promote = ALONG_K[case]
-    return lambda backend, *arrays: backend.gemm_along_k(*arrays, out_dtype=F32, promote=promote, per_group=per_group)
+    blocks = (PER_ROW if per_group else BLOCK_1X128,) * 2
+    return functools.partial(grouped_product, out_dtype=F32, promote=promote, groups_along_k=True, blocks=blocks)
 
 
 def loads(backend):
@@ -109,7 +117,7 @@ def test_each_group_sums_its_own_columns(backend, case):
 
 
 def by_tile(backend, x):
-    return cast_tiles(backend, x, E4M3)
+    return cast_matrix(backend, x, E4M3, PER_ROW, grouped=True)
 
 
 @pytest.mark.parametrize("backend", MOSAICS)

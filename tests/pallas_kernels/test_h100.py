@@ -13,12 +13,12 @@ from fp8jax._quant.qarray import QArray
 from pallas_kernels import h100
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128
 from tests.pallas_kernels import test_quantize as casts
-from tests.pallas_kernels.backends import E4M3, F32, needs_mosaic, prologue
+from tests.pallas_kernels.backends import E4M3, F32, needs_mosaic, product, prologue
 from tests.pallas_kernels.test_gemm import CASES
 
 pytestmark = [pytest.mark.h100_compile, pytest.mark.skipif(not h100.available(), reason=h100.INSTALL), needs_mosaic]
-MOSAIC, TRITON = Mosaic(False, h100.KIND), Triton(False, h100.KIND)
-SCALE, FLAG = np.float32(1), np.True_
+MOSAIC, TRITON = Mosaic(device_kind=h100.KIND), Triton(device_kind=h100.KIND)
+SCALE = np.float32(1)
 # Mosaic GPU compiles a kernel once in a process, so these are shapes that no other test has.
 M, N, K = 8448, 14592, 4224
 
@@ -51,7 +51,7 @@ def test_gemm_runs_on_the_fp8_tensor_cores(backend, case):
         return QArray(jax.ShapeDtypeStruct((rows, k), dtype), jax.ShapeDtypeStruct(counts, F32), block)
 
     def gemm(backend, a, b):
-        return backend.gemm(a, b, out_dtype=out_dtype, promote=promote)
+        return product(backend, a, b, out_dtype=out_dtype, promote=promote)
 
     (binary,) = compiled(gemm, backend, operand(m, a_block, a_dtype), operand(n, b_block, b_dtype))
     assert binary.count("QGMMA") >= 4
@@ -68,7 +68,7 @@ def test_gemm_runs_on_the_fp8_tensor_cores(backend, case):
 @pytest.mark.parametrize("b_block", [BLOCK_1X128, BLOCK_128X128])
 def test_narrow_tiles_leave_room_for_the_scales_of_their_longer_pipeline(b_block):
     a, b = (QArray(np.zeros((128, 128), E4M3), np.ones((128 // x[0], 1), F32), x) for x in (BLOCK_1X128, b_block))
-    lowered = h100.lower(functools.partial(MOSAIC.gemm, out_dtype=F32, promote=True), a, b)
+    lowered = h100.lower(functools.partial(product, MOSAIC, out_dtype=F32, promote=True), a, b)
     assert "mosaic_gpu" in lowered.as_text()
 
 
@@ -96,7 +96,7 @@ def test_mosaic_casts_move_their_tiles_by_tma(function, kind, arguments):
         assert bool(binary.count("UTMASTG")) == ("amax" not in binary.name)
 
 
-@pytest.mark.parametrize(("function", "arguments"), [(casts.twice, (SCALE, FLAG, SCALE)), (casts.by_block, ())])
+@pytest.mark.parametrize(("function", "arguments"), [(casts.DELAYED, (None, SCALE)), (casts.by_block, ())])
 def test_triton_casts_load_sixteen_bytes_at_a_time(function, arguments):
     for binary in compiled(function, TRITON, abstract("bfloat16"), *arguments):
         assert binary.count("LDG.E.128")

@@ -13,7 +13,7 @@ from benchmarks import traffic
 from pallas_kernels import h100
 from pallas_kernels.epilogues import Accumulate
 from tests.oracle import error, gaussian
-from tests.pallas_kernels.backends import BF16, F32, needs_triton, on_an_h100
+from tests.pallas_kernels.backends import BF16, F32, on_an_h100
 from tests.pallas_kernels.test_epilogues import fused
 from tests.pallas_kernels.test_variants import H100, abstract, compiles
 
@@ -53,9 +53,7 @@ def test_a_scan_has_the_right_gradients_once_the_history_holds():
     assert max(map(error, ours(ws, x, state)[:2], reference(ws, x, state)[:2])) < 0.2
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("mosaic", marks=compiles), pytest.param("triton", marks=[*compiles, needs_triton])]
-)
+@pytest.mark.parametrize("backend", [pytest.param("mosaic", marks=compiles), pytest.param("triton", marks=compiles)])
 def test_a_scan_stacks_what_a_delayed_cast_wrote_first(backend):
     loss = functools.partial(scanned, backend)
     arguments = jnp.ones((3, 256, 256), BF16), jnp.ones((128, 256), BF16), fp8jax.init_state("delayed")

@@ -7,10 +7,13 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from fp8jax._quant.recipes import Delay
 from pallas_kernels import h100
+from pallas_kernels.blocks import PER_TENSOR
 from pallas_kernels.prologues import Plain
 from tests.oracle import error, gaussian
-from tests.pallas_kernels.backends import E4M3, F32, INTERPRETED, KERNELS, XLA, on_gpu, run
+from tests.pallas_kernels import backends
+from tests.pallas_kernels.backends import E4M3, F32, INTERPRETED, KERNELS, XLA, cast_of, on_gpu, run
 
 X, W = gaussian(0, 4, 128, 128), gaussian(1, 128, 128)
 
@@ -20,10 +23,10 @@ def matmul(backend):
 
     @jax.custom_vjp
     def product(x, w):
-        scale = jnp.float32(2**-7)
-        a, b = (backend.quantize(Plain(y), E4M3, scale, None, count=False) for y in (x, w))
-        a = backend.requantize(a, a.amax > 0, Plain(x), E4M3, 2 * scale)
-        return backend.gemm(a.rowwise, b.rowwise, out_dtype=F32, promote=False)
+        cast = cast_of(E4M3, PER_TENSOR, delay=Delay(0, "max", rescale=True), columnwise=False, count=False)
+        a = backend.cast(cast, Plain(x), guess=jnp.float32(2**-7))
+        b = backend.cast(cast, Plain(w), scales=[jnp.full((1, 1), 2**-7)] * 2)
+        return backends.product(backend, a.rowwise, b.rowwise, out_dtype=F32, promote=False)
 
     product.defvjp(lambda x, w: (product(x, w), w), lambda w, dy: (product(dy / 16, w), None))
     return product
@@ -69,7 +72,7 @@ def test_shard_map_over_h100s_gathers_and_copies_nothing(backend):
         jax.ShapeDtypeStruct(y.shape, F32, sharding=NamedSharding(mesh, spec)) for y, spec in ((X, P("x")), (W, P()))
     )
     with jax.set_mesh(mesh):
-        text = jax.jit(sharded(type(backend)(False, h100.KIND), mesh)).lower(x, w).compile().as_text()
+        text = jax.jit(sharded(type(backend)(device_kind=h100.KIND), mesh)).lower(x, w).compile().as_text()
     calls = [line for line in text.splitlines() if " custom-call(" in line]
     assert np.array_equal([sum(name in line for line in calls) for name in ("fp8_quantize", "fp8_gemm")], [2, 1])
     (second_cast,) = (line for line in calls if "fp8_requantize" in line)

@@ -1,40 +1,62 @@
 """The casts of the kernel backends against those of `xla`."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
-from fp8jax._backends.per_tensor import TensorCast
-from fp8jax._backends.selfcheck import cast
-from pallas_kernels.blocks import PER_ROW
+from fp8jax._backends.cases import cast_matrix
+from fp8jax._quant.recipes import Delay
+from pallas_kernels.blocks import PER_ROW, PER_TENSOR
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128
 from pallas_kernels.prologues import Plain
-from pallas_kernels.scaling import TensorScaling
-from tests.pallas_kernels.backends import E4M3, E5M2, F32, KERNELS, MOSAICS, ON_GPU, XLA, matrix, on_gpu, prologue, run
+from tests.pallas_kernels.backends import (
+    E4M3,
+    E5M2,
+    F32,
+    KERNELS,
+    MOSAICS,
+    ON_GPU,
+    XLA,
+    cast_of,
+    matrix,
+    on_gpu,
+    prologue,
+    run,
+)
 
 
 def by_row(backend, x):
-    return cast(backend, x, E4M3, PER_ROW)
+    return cast_matrix(backend, x, E4M3, PER_ROW)
 
 
 def by_block(backend, x):
-    return backend.quantize_blocks(x, E4M3, BLOCK_1X128, rowwise=True, columnwise=True, count=True)
+    return backend.cast(cast_of(E4M3, BLOCK_1X128), x)
 
 
 def by_square(backend, x):
-    return backend.quantize_blocks(x, E5M2, BLOCK_128X128, rowwise=True, columnwise=True, count=True)
+    return backend.cast(cast_of(E5M2, BLOCK_128X128), x)
 
 
 def columnwise_only(backend, x):
-    return backend.quantize_blocks(x, E5M2, BLOCK_1X128, rowwise=False, columnwise=True, count=True)
+    return backend.cast(cast_of(E5M2, BLOCK_1X128, rowwise=False), x)
 
 
 def with_scale(backend, x, scale):
-    return backend.quantize(x, E4M3, scale, scale, count=True)
+    return backend.cast(cast_of(E4M3, PER_TENSOR), x, scales=[scale.reshape(1, 1)] * 2)
 
 
-def twice(backend, x, scale, needed, second_scale):
-    return backend.requantize(with_scale(backend, x, scale), needed, x, E4M3, second_scale)
+def with_found_scale(cast, all_reduce=None):
+    return lambda backend, x, amax, guess: backend.cast(cast, x, amax=amax, guess=guess, all_reduce=all_reduce)
+
+
+CURRENT = with_found_scale(cast_of(E4M3, PER_TENSOR, pow2=False))
+DELAYED = with_found_scale(cast_of(E4M3, PER_TENSOR, delay=Delay(0.5, "max", rescale=True)))
+
+
+def copies(x):
+    return x.rowwise, x.columnwise
 
 
 def with_own_scale(backend, x):
@@ -44,7 +66,7 @@ def with_own_scale(backend, x):
 
 
 def amax_of(backend, x):
-    return backend.amax(x)
+    return backend.tensor_amax(x)
 
 
 def assert_same(actual, expected):
@@ -60,7 +82,7 @@ def assert_nearly_same(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     if expected.amax is not None:
         np.testing.assert_allclose(actual.amax, expected.amax, rtol=2**-7)
-    for a, b in zip(actual[:2], expected[:2], strict=True):
+    for a, b in zip(copies(actual), copies(expected), strict=True):
         assert a.block == b.block
         assert np.mean(~np.isclose(a.scale, b.scale, rtol=1e-5, atol=0)) <= 1e-3
         assert np.mean(a.data != b.data) <= 2e-3
@@ -81,10 +103,10 @@ def test_one_scale_gives_the_bytes_of_xla(backend, kind):
 @pytest.mark.parametrize("backend", KERNELS)
 def test_row_scales_that_are_not_powers_of_two_give_the_bytes_of_xla(backend):
     def with_row_scales(backend, x, of_rows, of_columns):
-        return backend.quantize(x, E4M3, of_rows, of_columns, count=True)
+        return backend.cast(cast_of(E4M3, PER_ROW), x, scales=(of_rows, of_columns))
 
     x = prologue("bfloat16", *shape_for(backend))
-    scales = [np.asarray(amax, F32) / np.float32(448) for amax in XLA.axis_amax(x)]
+    scales = [np.asarray(amax, F32) / np.float32(448) for amax in XLA.amax(x, PER_ROW, PER_ROW)]
     assert_same(run(with_row_scales, backend, x, *scales), run(with_row_scales, XLA, x, *scales))
 
 
@@ -133,8 +155,9 @@ def test_saturation_flushing_and_zeros(backend):
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_tiny_and_huge_values(backend, size):
     x = Plain((matrix(0, *shape_for(backend), F32) * size).astype("bfloat16"))
-    assert_same(with_own_scale(backend, x)[1][:2], with_own_scale(XLA, x)[1][:2])
-    assert_same(run(by_block, backend, x)[:3], run(by_block, XLA, x)[:3])  # A CPU would not count a subnormal.
+    assert_same(copies(with_own_scale(backend, x)[1]), copies(with_own_scale(XLA, x)[1]))
+    # A CPU would not count a subnormal.
+    assert_same(*((*copies(made), made.amax) for made in (run(by_block, each, x) for each in (backend, XLA))))
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -149,20 +172,11 @@ def test_one_bad_element_shows(backend, bad):
         assert actual.counts[2] == 1
 
 
-@pytest.mark.parametrize("backend", KERNELS)
-def test_the_second_cast_happens_only_if_needed(backend):
-    x = prologue("bfloat16", *(shape_for(backend) if on_gpu(backend) else (384, 250)))  # more tiles than blocks
-    first, second = np.float32(2**-4), np.float32(2)
-    assert_same(run(twice, backend, x, first, True, second), run(with_scale, XLA, x, second))
-    skipped, expected = run(twice, backend, x, first, False, second), run(with_scale, XLA, x, first)
-    assert_same(*((q.rowwise.data, q.columnwise.data, q.amax, q.counts) for q in (skipped, expected)))
-
-
 @pytest.mark.parametrize("backend", ON_GPU)
 @pytest.mark.parametrize("kind", ["stash", "grad", "float32 grad"])
 def test_the_second_cast_of_a_fused_source(backend, kind):
-    x, first, second = prologue(kind, 4100, 2048), np.float32(2**-9), np.float32(0.37)
-    assert_nearly_same(run(twice, backend, x, first, True, second), run(with_scale, XLA, x, second))
+    x, too_low = prologue(kind, 4100, 2048), np.float32(2**-9)
+    assert_nearly_same(run(DELAYED, backend, x, None, too_low), run(DELAYED, XLA, x, None, too_low))
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -180,15 +194,6 @@ def test_division_is_exact(backend):
         np.testing.assert_array_equal(actual.columnwise.data.view(np.uint8), expected.T)
 
 
-def with_found_scale(scaling, count=True, agree=None):
-    cast = TensorCast(scaling, True, True, count, agree)
-    return lambda backend, x, amax, guess: backend.quantize_tensor(x, cast, amax, guess)
-
-
-CURRENT = with_found_scale(TensorScaling(E4M3, False))
-DELAYED = with_found_scale(TensorScaling(E4M3, True, 0.5, rescale=True))
-
-
 @pytest.mark.parametrize("backend", MOSAICS)
 def test_a_kernel_finds_the_scale_from_the_amax(backend):
     for size, bad in ((1, 0), (1.37e30, 0), (0, 0), (1, np.nan), (1, np.inf)):
@@ -202,7 +207,7 @@ def test_a_kernel_finds_the_scale_from_the_amax(backend):
         )
 
 
-@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize("backend", KERNELS)
 def test_a_kernel_keeps_a_good_guess_and_casts_again_after_a_bad_one(backend):
     x = matrix(0, *((9000, 9100) if on_gpu(backend) else (384, 250)), spread=6)  # more tiles than CTAs
     amax, flushed = np.abs(x.astype(F32)).max(), set()
@@ -213,10 +218,10 @@ def test_a_kernel_keeps_a_good_guess_and_casts_again_after_a_bad_one(backend):
     assert len(flushed) == 2
 
 
-@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize(("amax", "guess"), [(None, None), (None, np.float32(64)), (np.float32(900), np.float32(64))])
 def test_a_kernel_goes_by_the_amax_of_all_shards(backend, amax, guess):
-    cast = with_found_scale(TensorScaling(E5M2, True, rescale=True), count=False, agree=lambda amax: amax + 900)
+    cast = with_found_scale(cast_of(E5M2, PER_TENSOR, delay=Delay(0, "max", True), count=False), lambda x: x + 900)
     x = Plain(matrix(0, 100, 100, spread=0))
     actual = run(cast, backend, x, amax, guess)
     assert_same(actual, run(cast, XLA, x, amax, guess))
@@ -228,3 +233,12 @@ def test_a_kernel_goes_by_the_amax_of_all_shards(backend, amax, guess):
 def test_rows_that_end_inside_a_tile_are_read_where_they_lie(backend, kind, rows):
     x = prologue(kind, rows, 128)
     assert_same(run(by_block, backend, x), run(by_block, XLA, x))
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+def test_a_tensor_too_large_for_int32_counts_is_measured_before_it_is_cast(backend, monkeypatch):
+    monkeypatch.setattr("fp8jax._backends.mosaic._MOST_COUNTED", 100)
+    x, guess = Plain(matrix(0, 128, 128)), np.float32(2)
+    text = str(jax.make_jaxpr(lambda x: DELAYED(dataclasses.replace(backend, interpret=False), x, None, guess))(x))
+    assert ("fp8_amax" in text, "fp8_requantize" in text) == (True, False)
+    assert_same(run(DELAYED, backend, x, None, guess), run(DELAYED, XLA, x, None, guess))

@@ -9,19 +9,20 @@ import pytest
 from benchmarks import traffic
 from fp8jax._backends import cublaslt
 from fp8jax._backends.mosaic import Mosaic
-from fp8jax._backends.variants import CUBLASLT, Gemm, variant_of
+from fp8jax._gpus.candidates import CUBLASLT, variant_of
 from fp8jax._quant.blocks import scale_shape
+from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
 from pallas_kernels import h100
 from pallas_kernels.blocks import PER_TENSOR
 from pallas_kernels.plans import Tiles
 from tests.oracle import error
-from tests.pallas_kernels.backends import BF16, E4M3, F32, MOSAIC, MOSAICS, needs_mosaic, on_gpu, run
+from tests.pallas_kernels.backends import BF16, E4M3, F32, MOSAIC, MOSAICS, needs_mosaic, on_gpu, product, run
 from tests.pallas_kernels.test_batch import mapped, stack
 from tests.pallas_kernels.test_gemm import CASES, check, multiply, operand
 from tests.pallas_kernels.test_h100 import compiled
 
-H100 = Mosaic(False, h100.KIND)
+H100 = Mosaic(device_kind=h100.KIND)
 compiles = [pytest.mark.h100_compile, pytest.mark.skipif(not h100.available(), reason=h100.INSTALL), needs_mosaic]
 
 
@@ -35,7 +36,9 @@ def abstract(case, m, n, k):
 
 
 def candidates(backend, variant, *problem):
-    return [tiles for tiles in backend.candidates(Gemm.of(*abstract(*problem))) if variant_of(tiles) == variant]
+    a, b, out_dtype, promote = abstract(*problem)
+    offered = backend.candidates(Gemm.of(a, b, out_dtype=out_dtype, promote=promote))
+    return [tiles for tiles in offered if variant_of(tiles) == variant]
 
 
 @pytest.mark.parametrize("backend", MOSAICS)
@@ -104,6 +107,6 @@ def test_compiles_with_no_spills_and_no_serialized_wgmma(variant, case, rows, in
 @pytest.mark.parametrize("out_dtype", [pytest.param(dtype, marks=compiles) for dtype in (BF16, F32)], ids=str)
 def test_cublaslt_is_one_call_on_the_float32_scales(out_dtype):
     a, b, *_ = abstract("promoted", 4096, 1024, 2048)
-    lowered = h100.lower(functools.partial(H100.gemm, out_dtype=out_dtype, promote=True, tiles=CUBLASLT), a, b)
+    lowered = h100.lower(functools.partial(product, H100, out_dtype=out_dtype, promote=True, tiles=CUBLASLT), a, b)
     (call,) = traffic.kernels(lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text())
     assert (call.name, call.read) == (cublaslt.CALL, a.data.size + b.data.size + 8)

@@ -1,28 +1,33 @@
+import dataclasses
 import importlib.metadata
 import platform
 import shutil
-from typing import Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..console import say
 
-RECIPES = ("current", "delayed", "rowwise", "block", "mxfp8", "mxfp6", "mxfp4", "nvfp4")
+if TYPE_CHECKING:
+    from fp8jax._backends.base import Request
+    from fp8jax._backends.kernels import KernelBackend
+    from fp8jax._gpus.target import Target
 
 
 def doctor(
     test: Annotated[
-        bool, typer.Option(help="Run each kernel family against xla. On a CPU they are interpreted.")
+        bool, typer.Option(help="Compare each kind of kernel with xla. On a CPU they are interpreted.")
     ] = True,
 ) -> None:
     """Say what this machine supports, and test its kernels. The exit status is 1 if one is wrong."""
     import jax
-    import jax.numpy as jnp
 
     import fp8jax
-    from fp8jax._backends import blackwell, selfcheck, tuning
-    from fp8jax._backends.call import call_of
-    from fp8jax._backends.tuning_search import kernel_backends
+    from fp8jax._backends import blackwell
+    from fp8jax._backends.select import kernel_backends
+    from fp8jax._gpus import tuning
+    from fp8jax._gpus.target import Target
     from pallas_kernels import h100
 
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "flax"))
@@ -44,22 +49,44 @@ def doctor(
         say(
             f"  {blackwell.why_not_here(device.device_kind) or native}. Tensor and row scales take cuBLASLt's FP8 GEMM."
         )
-    faults = []
-    for backend in kernel_backends(device):
+    target, is_wrong = Target.of_device(device), False
+    for backend in kernel_backends(target).values():
         if reason := backend.why_not_here():
             say(f"{backend.name}: not here, because {reason}")
             continue
         say(f"{backend.name}{', interpreted' if backend.interpret else ''}:")
-        for name in RECIPES:
-            call = call_of(fp8jax.get_recipe(name), 4096, 4096, 4096, (jnp.dtype(jnp.bfloat16),))
-            if reason := backend.why_not(call):
-                verdict = f"left to xla, because {reason}"
-            elif not test:
-                verdict = "supported, not tested"
-            elif fault := selfcheck.differs_from_xla(backend, call):
-                verdict = f"WRONG: {fault}"
-                faults.append(fault)
-            else:
-                verdict = "matches xla"
-            say(f"  {name:8} {verdict}")
-    raise typer.Exit(1 if faults else 0)
+        for name, verdict in _verdicts(backend, target, test):
+            say(f"  {name:16} {verdict}")
+            is_wrong |= verdict.startswith("WRONG")
+    raise typer.Exit(int(is_wrong))
+
+
+def _verdicts(backend: "KernelBackend", target: "Target", test: bool) -> Iterator[tuple[str, str]]:
+    """For each recipe, dense and with groups; for attention; and for the kernels that only a tuning table turns on."""
+    from fp8jax._backends import cases, check
+
+    def verdict(fault: str | None) -> str:
+        return f"WRONG: {fault}" if fault else "matches xla" if test else "supported, not tested"
+
+    for name, request in _requests(target):
+        if not (reason := backend.why_not(request)):
+            yield name, verdict(check.fault_of(backend, request.kernels) if test else None)
+        elif not request.groups:
+            yield name, f"left to xla, because {reason}"
+    if backend.name == "mosaic":
+        # On a GPU one of these may hang, so each has a process of its own.
+        faults = check.faults_in_child_processes(cases.TUNED_KERNELS) if test and not backend.interpret else {}
+        for name in cases.TUNED_KERNELS:
+            yield name, verdict(check.fault_of(backend, name) if test and backend.interpret else faults.get(name))
+
+
+def _requests(target: "Target") -> Iterator[tuple[str, "Request"]]:
+    from fp8jax._backends.base import Request
+    from fp8jax._core.settings import Settings
+    from fp8jax._quant.recipes import RECIPES
+
+    for name, recipe in RECIPES.items():
+        request = Settings(recipe=recipe(), backend="auto", target=target).request(4096, 4096, 4096, ())
+        yield name, request
+        yield f"{name}, grouped", dataclasses.replace(request, groups=8)
+    yield "attention", Request(backend="auto", target=target, is_attention=True)

@@ -16,11 +16,11 @@ from .options import Overrides
 if TYPE_CHECKING:
     import jax
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]  # tokens, inputs and outputs; for experts, also how many a device holds
 
 
 def tune(
-    config: Annotated[str | None, typer.Argument(help="Tune the four layers of this config's blocks.")] = None,
+    config: Annotated[str | None, typer.Argument(help="Tune the layers of this config's blocks.")] = None,
     overrides: Overrides = None,
     shape: Annotated[
         list[str] | None, typer.Option(help="A layer as TOKENSxINxOUT on one device, such as 8192x4096x14336.")
@@ -37,8 +37,8 @@ def tune(
     import jax
 
     import fp8jax
-    from fp8jax._backends import tuning
-    from fp8jax._backends.tuning_search import tune_layer
+    from fp8jax._gpus import tuning
+    from fp8jax._perf.tune import tune_layer
 
     try:
         recipes = [fp8jax.get_recipe(name.strip()) for listed in recipe or () for name in listed.split(",")]
@@ -57,14 +57,14 @@ def tune(
     table = tuning.read(path) if path.exists() else None
     if out and path.exists() and (table is None or table.device_kind != kind):
         raise UserError(f"{path} is not a tuning table for {kind}. Remove it, or give another --out.")
-    table = table or tuning.Table(kind, {}, {})
+    table = table or tuning.Table(kind)
     left_out = _faulty_variants()
-    for variant, fault in left_out.items():
-        say(f"Left out the variant {variant}, which {fault}")
+    for fault in left_out.values():
+        say(f"Left out {fault}")
     for chosen in recipes:
-        for m, k, n in dict.fromkeys(shapes):
-            say(f"{chosen.name}, [{m}, {k}] @ [{k}, {n}]")
-            tune_layer(table, chosen, m, k, n, lambda line: say(f"  {line}"), left_out)
+        for m, k, n, *groups in dict.fromkeys(shapes):
+            say(f"{chosen.name}, [{m}, {k}] @ {[*groups, k, n]}")
+            tune_layer(table, chosen, (m, k, n, *groups), lambda line: say(f"  {line}"), left_out)
             table.write(path)
     say(f"Wrote {path}." + (f" Use it with fp8jax.load_tuning({str(path)!r})." if out else " fp8jax reads it unasked."))
 
@@ -79,9 +79,10 @@ def _gpu() -> "jax.Device":
 
 
 def _faulty_variants() -> dict[str, str]:
-    from fp8jax._backends import mosaic, vetting
+    from fp8jax._backends import cases, check, mosaic
 
-    return {} if mosaic.Mosaic(False, _gpu().device_kind).why_not_here() else vetting.vet()
+    has_variants = not mosaic.Mosaic(device_kind=_gpu().device_kind).why_not_here()
+    return check.faults_in_child_processes(cases.TUNED_KERNELS) if has_variants else {}
 
 
 def parse_shape(text: str) -> Shape:
@@ -92,8 +93,9 @@ def parse_shape(text: str) -> Shape:
 
 
 def layer_shapes(config: Config, device_count: int) -> list[Shape]:
-    """What one device multiplies in a block, experts apart."""
+    """What one device multiplies in a block."""
     from ..parallel.mesh import mesh_shape
 
     gemms, routed = device_gemms(config, mesh_shape(config, device_count)), family_of(config.model).routed
-    return [shape for name, shape in gemms.items() if name not in routed]
+    experts = config.model.experts // config.mesh.expert
+    return [(*shape, experts) if name in routed else shape for name, shape in gemms.items()]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jax
 
-from fp8jax._backends import tuning
+from fp8jax._gpus import tuning
 
 from ..console import say
 from ..errors import UserError
@@ -23,7 +23,7 @@ def _record(path: Path, own: str) -> None:
 
 
 def pin_tuning(folder: Path) -> None:
-    """The folder's table for this kind of device comes into force. If it has none, it gets that of process 0."""
+    """Uses the folder's table for this kind of device. A folder with none first gets the table of process 0."""
     device_kind = jax.local_devices()[0].device_kind
     path, own = folder / tuning.default_path(device_kind).name, tuning.in_use(device_kind)
     hosts.on_first(lambda: _record(path, own))

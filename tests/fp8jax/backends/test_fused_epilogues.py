@@ -1,5 +1,6 @@
 """Fused epilogues in layers: the tuning table switches them on, and the results stay what they were."""
 
+import dataclasses
 import itertools
 import re
 
@@ -11,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import fp8jax
 from benchmarks import traffic
-from fp8jax._backends import epilogue_search, gemm_search, tuning
-from fp8jax._backends.epilogue_search import APART, OF_GEMM, EpilogueSearch
-from fp8jax._backends.gemm_search import GemmSearch, layer_gemms
+from fp8jax._gpus import tuning
+from fp8jax._perf import search
+from fp8jax._perf.tune import EPILOGUE_OF, TWO_PASSES, GemmTuner, layer_gemms
 from pallas_kernels import h100
 from pallas_kernels.plans import Tiles
 from tests.fp8jax.passes import explicit_mesh
@@ -54,7 +55,7 @@ def step(graph, policy=None):
 
 def epilogues_in(function, *arguments):
     text = str(jax.make_jaxpr(function)(*arguments))
-    return text.count("op=_WithAmax"), text.count("op=_Adding")
+    return text.count("epilogue='swiglu"), text.count("epilogue='accumulate'")
 
 
 @pytest.mark.parametrize(
@@ -136,14 +137,14 @@ def test_the_search_enters_a_kernel_only_if_it_beats_two_passes(monkeypatch, nam
             call()
         return {who: 1 if isinstance(who, winner) else 2 for who in contenders}
 
-    for module in (gemm_search, epilogue_search):
-        monkeypatch.setattr(module, "seconds_each", stopwatch)
-    plain = GemmSearch(MOSAIC, layer_gemms(fp8jax.CurrentScaling(), 128, 128, 256)[name], lambda offered: offered[:1])
-    search, lines = EpilogueSearch(MOSAIC, plain, OF_GEMM[name]), []
-    found = tuning.Table("cpu", {}, {search.key: Tiles(group=99)})
+    monkeypatch.setattr(search, "seconds_each", stopwatch)
+    gemm, found, lines = layer_gemms(fp8jax.CurrentScaling(), 128, 128, 256)[name], tuning.Table("cpu"), []
+    gemms = gemm, dataclasses.replace(gemm, epilogue=EPILOGUE_OF[name])
+    plain, fused = (GemmTuner(MOSAIC, each, found, lambda offered: offered[:1]) for each in gemms)
+    found.tiles[fused.search.key] = Tiles(group=99)
     with jax.default_device(jax.devices("cpu")[0]):
-        plain.run(found, (), lines.append)
-        assert list(search.run(found, (), lines.append)) == [APART, *plain.candidates], lines
-    assert found.tiles.get(search.key) == (found.tiles[plain.key] if winner is Tiles else None)
-    assert search.run(found, [OF_GEMM[name]], lines.append) == {}
-    assert list(found.tiles) == [plain.key]
+        plain.run(lines.append)
+        assert list(fused.run(lines.append)) == [TWO_PASSES, *plain.search.names], lines
+    assert found.tiles.get(fused.search.key) == (found.tiles[plain.search.key] if winner is Tiles else None)
+    assert fused.run(lines.append, [EPILOGUE_OF[name]]) == {}
+    assert list(found.tiles) == [plain.search.key]

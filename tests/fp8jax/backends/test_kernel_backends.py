@@ -9,54 +9,48 @@ import pytest
 from flax import nnx
 
 import fp8jax
-from fp8jax._backends import selfcheck
-from fp8jax._backends.call import call_of
+from fp8jax._backends import cases, check
+from fp8jax._backends.cases import REFERENCE
 from fp8jax._backends.mosaic import Mosaic
-from fp8jax._backends.select import Target, choose
 from fp8jax._backends.triton import Triton
-from fp8jax._backends.xla import Xla
+from fp8jax._core.settings import Settings
+from fp8jax._gpus.candidates import EPILOGUES
+from fp8jax._gpus.target import Target
+from fp8jax._perf.tune import layer_gemms
 from pallas_kernels import h100
 from pallas_kernels.plans import Tiles
-from tests.pallas_kernels.backends import ON_GPU, needs_mosaic
+from tests.pallas_kernels.backends import MOSAIC, ON_GPU, TRITON, needs_mosaic
+
+ON_CPU = {"interpret": True, "device_kind": "cpu"}
 
 
-def call(recipe="current", wide=jnp.bfloat16, **options):
-    return call_of(fp8jax.get_recipe(recipe, **options), 256, 256, 256, (jnp.dtype(wide),))
+def call(recipe="current", wide=jnp.bfloat16, shape=(256, 256, 256), **options):
+    settings = Settings(recipe=fp8jax.get_recipe(recipe, **options), backend="auto", target=Target("gpu", h100.KIND))
+    return settings.request(*shape, [jnp.dtype(wide)])
 
 
 @pytest.mark.parametrize("backend", [pytest.param(Mosaic, marks=needs_mosaic), Triton])
 def test_what_a_backend_refuses(backend):
-    hopper = backend(False, h100.KIND)
+    hopper = backend(device_kind=h100.KIND)
     assert [hopper.why_not(call(recipe)) for recipe in ("current", "delayed", "rowwise", "block")] == [None] * 4
     assert "1×32" in hopper.why_not(call("mxfp8"))
     assert "float8_e4m3fnuz" in hopper.why_not(call(forward_dtype=jnp.float8_e4m3fnuz))
     assert "float64" in hopper.why_not(call(wide="float64"))
     for kind in ("NVIDIA H200", "NVIDIA GH200 480GB", "NVIDIA H800"):
-        assert backend(False, kind).why_not(call()) is None
+        assert backend(device_kind=kind).why_not(call()) is None
     for kind in ("NVIDIA A100-SXM4-80GB", "NVIDIA B200", "AMD Instinct MI300X"):
-        assert kind in backend(False, kind).why_not(call())
-    assert (backend(False, "NVIDIA L40S").why_not(call()) is None) == (backend is Triton)
+        assert kind in backend(device_kind=kind).why_not(call())
+    assert (backend(device_kind="NVIDIA L40S").why_not(call()) is None) == (backend is Triton)
 
 
 def test_mosaic_names_the_jax_that_it_needs(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert "JAX 0.11" in Mosaic(True, "cpu").why_not(call())
-
-
-def test_where_jax_has_no_triton_auto_moves_on_and_its_name_says_why(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    x = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
-    ada = Target("gpu", "NVIDIA L40S")
-    backend, why = choose("auto", call(), ada, None)
-    assert backend.name == "xla"
-    assert "no Pallas Triton backend" in why
-    with pytest.raises(ValueError, match="no Pallas Triton backend"):
-        jax.jit(lambda x: fp8jax.matmul(x, x, backend="triton")).lower(x)
+    assert "JAX 0.11" in Mosaic(interpret=True, device_kind="cpu").why_not(call())
 
 
 def test_default_tiles_fill_the_gpu():
     def default(m, n):
-        return Mosaic(False, h100.KIND).candidate_tiles(m, n)[0]
+        return Mosaic(device_kind=h100.KIND).candidates(layer_gemms(fp8jax.CurrentScaling(), m, 128, n)["forward"])[0]
 
     assert default(8192, 14336) == Tiles(columns=256, stages=4, cluster=2, group=8)
     assert default(1024, 1024).columns == 128
@@ -65,13 +59,13 @@ def test_default_tiles_fill_the_gpu():
 
 @dataclasses.dataclass(frozen=True)
 class SwappedScales(Triton):
-    def run_gemm(self, a, b, a_scale, b_scale, **options):
-        return super().run_gemm(a, b, a_scale, b_scale[::-1], **options)
+    def launch_gemm(self, a, b, a_scale, b_scale, **options):
+        return super().launch_gemm(a, b, a_scale, b_scale[::-1], **options)
 
 
 @dataclasses.dataclass(frozen=True)
 class Crashing(Triton):
-    def run_cast(self, *arguments):
+    def launch_cast(self, *arguments):
         raise RuntimeError("illegal instruction\nand a long dump")
 
 
@@ -80,44 +74,88 @@ def test_the_check_runs_in_the_middle_of_a_trace_and_only_once():
 
     @jax.jit
     def traced(x):
-        verdicts.extend(
-            selfcheck.differs_from_xla(kind(True, "cpu"), call("rowwise")) for kind in (Triton, SwappedScales)
-        )
+        verdicts.extend(check.fault_of(kind(**ON_CPU), "row") for kind in (Triton, SwappedScales))
         return x
 
     with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))):
         traced(1.0)
     assert verdicts[0] is None
-    assert "the forward GEMM with row scales differs from xla" in verdicts[1]
-    assert selfcheck.differs_from_xla(SwappedScales(True, "cpu"), call("rowwise")) is verdicts[1]
+    assert "row: the forward GEMM differs from xla" in verdicts[1]
+    assert check.fault_of(SwappedScales(**ON_CPU), "row") is verdicts[1]
 
 
 def test_the_check_reports_a_crash_in_one_line():
-    verdict = selfcheck.differs_from_xla(Crashing(True, "cpu"), call())
-    assert verdict == "a kernel with tensor scales failed with RuntimeError: illegal instruction"
+    assert check.fault_of(Crashing(**ON_CPU), "tensor") == "tensor: failed: RuntimeError: illegal instruction"
 
 
 @pytest.mark.parametrize("backend", ON_GPU)
-@pytest.mark.parametrize("recipe", ["current", "rowwise", "block"])
-def test_the_check_passes_on_a_gpu(backend, recipe):
-    assert selfcheck.differs_from_xla(backend, call(recipe)) is None
-    if backend.name == "mosaic":
-        assert selfcheck.differs_from_xla(backend, dataclasses.replace(call(recipe), groups=8)) is None
+@pytest.mark.parametrize("kernels", cases.DEFAULT_KERNELS)
+def test_the_check_passes_on_a_gpu(backend, kernels):
+    if backend.name == "mosaic" or kernels in ("tensor", "row", "block"):
+        assert check.fault_of(backend, kernels) is None
 
 
-@dataclasses.dataclass(frozen=True)
-class SwappedGroups(Xla):
-    interpret = True
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Changed(Mosaic):
+    """`xla` with a change to the result of some GEMMs."""
 
-    def gemm_along_k(self, *arguments, **options):
-        return super().gemm_along_k(*arguments, **options)[::-1]
+    change: object
+
+    def cast(self, *arguments, **options):
+        return REFERENCE.cast(*arguments, **options)
+
+    def amax(self, *arguments):
+        return REFERENCE.amax(*arguments)
+
+    def gemm(self, gemm, *arguments, **options):
+        return self.change(gemm, REFERENCE.gemm(gemm, *arguments))
 
 
 @pytest.mark.parametrize("recipe", ["current", "block"])
 def test_groups_have_a_check_of_their_own(recipe):
     grouped = dataclasses.replace(call(recipe), groups=8)
-    assert "the GEMM grouped along K" in selfcheck.differs_from_xla(SwappedGroups(False), grouped)
-    assert "no grouped GEMM" in Triton(True, "cpu").why_not(grouped)
+    swapped = Changed(change=lambda gemm, y: y[::-1] if gemm.groups_along_k else y, **ON_CPU)
+    assert "the GEMM grouped along K" in check.fault_of(swapped, grouped.kernels)
+    assert "no grouped GEMM" in TRITON.why_not(grouped)
+
+
+def test_a_variant_is_held_to_xla_and_to_the_bound_of_promotion():
+    def fault(share, variant):
+        return check.fault_of(Changed(change=lambda _, y: y * (1 - share), **ON_CPU), variant)
+
+    assert fault(0, "cublaslt") is None
+    assert fault(0.1, "split-8") == "split-8: the GEMM with tensor scales differs from xla by 0.1"
+    assert fault(0.004, "split-8") == "split-8: a long positive sum differs from xla by 0.004"
+
+
+@needs_mosaic
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_a_fused_epilogue_passes_until_its_last_result_is_off(monkeypatch, epilogue):
+    from pallas_kernels.mosaic import gemm
+
+    def off(*arguments, kernel=gemm.fused_gemm, **options):
+        (*rest, last), tree = jax.tree.flatten(kernel(*arguments, **options))
+        return jax.tree.unflatten(tree, [*rest, last * 0.9])
+
+    assert check.fault_of(MOSAIC, epilogue) is None
+    monkeypatch.setattr(gemm, "fused_gemm", off)
+    fault = check.fault_of.__wrapped__(MOSAIC, epilogue)
+    assert float(fault.partition("differs from xla by ")[2]) == pytest.approx(0.1, abs=0.01)
+
+
+def test_a_child_that_hangs_crashes_or_differs_is_named_and_costs_the_others_nothing(monkeypatch):
+    programs = {
+        "hangs": "import time; time.sleep(60)",
+        "crashes": "raise RuntimeError('illegal instruction')",
+        "differs": f"import sys; print('differs: by 0.3'); sys.exit({check._WRONG})",
+        "right": "print('noise')",
+    }
+    monkeypatch.setattr(check, "_command", lambda name: [sys.executable, "-S", "-c", programs[name]])
+    assert check.faults_in_child_processes(programs, seconds=2) == {
+        "hangs": "hangs: did not finish in 2 s",
+        "crashes": "crashes: crashed with status 1: RuntimeError: illegal instruction",
+        "differs": "differs: by 0.3",
+    }
 
 
 @needs_mosaic

@@ -6,13 +6,12 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import fp8jax
-from fp8jax._backends import select, triton
-from fp8jax._backends.call import call_of
+from fp8jax._gpus.tuning import warn_once
 
 
 def warnings_on(kind, **options):
     """From lowering two layers for a GPU that is not here."""
-    select._warn_once.cache_clear()
+    warn_once.cache_clear()
     device = AbstractDevice(device_kind=kind, num_cores=None, platform="gpu")
     mesh = AbstractMesh((1,), ("x",), (AxisType.Explicit,), abstract_device=device)
     x = jax.ShapeDtypeStruct((64, 64), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P()))
@@ -36,13 +35,3 @@ def test_a_gpu_with_no_kernels_gets_one_warning_that_says_what_to_expect(kind, e
     assert f"On {kind} fp8jax runs its xla backend" in message
     assert expect in message
     assert warnings_on(kind, backend="xla") == []
-
-
-def test_where_jax_has_no_triton_backend_auto_moves_on_and_its_name_says_why(monkeypatch):
-    monkeypatch.setattr(triton, "has_triton", lambda: False)
-    call, ada = call_of(fp8jax.CurrentScaling(), 256, 256, 256, ()), select.Target("gpu", "NVIDIA L40S")
-    backend, why = select.choose("auto", call, ada, None)
-    assert backend.name == "xla"
-    assert f"not triton: JAX {jax.__version__} has no Pallas Triton backend" in why
-    with pytest.raises(ValueError, match=r"has no Pallas Triton backend.*Use backend='auto'"):
-        fp8jax.matmul(jnp.ones((3, 5)), jnp.ones((5, 7)), backend="triton")

@@ -25,8 +25,8 @@ MICROSECONDS = {  # in BF16 and under `current`, on an H100, for tokens × input
 
 def test_the_estimated_gain_follows_the_measured_one():
     for (m, k, n), (bf16, fp8) in MICROSECONDS.items():
-        assert speedup_over_bf16(m, n, k) == pytest.approx(bf16 / fp8, abs=0.06)
-        assert gains_from_fp8(m, n, k) == (n == 14336)
+        assert speedup_over_bf16(m, k, n) == pytest.approx(bf16 / fp8, abs=0.06)
+        assert gains_from_fp8(m, k, n) == (n == 14336)
 
 
 @on_an_h100

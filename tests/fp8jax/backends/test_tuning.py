@@ -7,21 +7,29 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from hypothesis import strategies as st
 
 import fp8jax
-from fp8jax._backends import gemm_search, tuning, tuning_search
-from fp8jax._backends.call import call_of
 from fp8jax._backends.mosaic import Mosaic
-from fp8jax._backends.select import Target, choose
+from fp8jax._backends.select import choose
 from fp8jax._backends.triton import Triton
-from fp8jax._backends.variants import CUBLASLT, Gemm, variant_of
+from fp8jax._gpus import tuning
+from fp8jax._gpus.candidates import CUBLASLT, variant_of
+from fp8jax._perf import search, tune
+from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
 from pallas_kernels import h100
-from pallas_kernels.blocks import PER_TENSOR
-from pallas_kernels.plans import GemmScales, Tiles
+from pallas_kernels.blocks import PER_ROW, PER_TENSOR
+from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, GemmScales, Tiles
+from tests.fp8jax.backends.test_kernel_backends import call
+from tests.pallas_kernels.backends import MOSAIC, needs_mosaic, product
 
-CALL = call_of(fp8jax.CurrentScaling(), 4000, 1024, 2048, (jnp.dtype(jnp.bfloat16),))
+CALL = call(shape=(4000, 2048, 1024))
+KEY = "tensor 4096x2048x1024"
+BLOCKS = dict(
+    zip(GemmScales, [(PER_TENSOR,) * 2, (PER_ROW,) * 2, (BLOCK_1X128, BLOCK_128X128), (BLOCK_1X128,) * 2], strict=True)
+)
 TILES = Tiles(columns=128, stages=3, cluster=1, group=16)
 FORMAT_1 = {
     "format": 1,
@@ -47,29 +55,30 @@ def load(tmp_path, content):
 
 def tiles_used():
     class Spy(Triton):
-        def run_gemm(self, *arrays, plan):
+        def launch_gemm(self, *arrays, plan):
             used.append(plan.tiles)
             return jnp.zeros((4096, 1024))
 
     used = []
     a, b = (QArray(jax.ShapeDtypeStruct((n, 2048), fp8jax.E4M3), jnp.ones((1, 1)), PER_TENSOR) for n in (4000, 1024))
-    jax.eval_shape(lambda a, b: Spy(False, h100.KIND).gemm(a, b, out_dtype=jnp.float32, promote=False), a, b)
+    jax.eval_shape(lambda a, b: product(Spy(device_kind=h100.KIND), a, b, out_dtype=jnp.float32, promote=False), a, b)
     return used[0]
 
 
 def test_a_table_of_format_1_chooses_the_backend_and_the_tiles(tmp_path):
-    assert tuning.preferred_backend(CALL, h100.KIND) is None
+    assert tuning.tuned_backend(KEY, h100.KIND) is None
     assert tiles_used() != TILES
     load(tmp_path, FORMAT_1)
-    backend, why = choose("auto", CALL, Target("gpu", h100.KIND), None)
+    backend, why = choose(CALL)
     assert (backend.name, why) == ("triton", "fastest in the tuning table")
     assert tiles_used() == TILES
-    assert tuning.preferred_backend(dataclasses.replace(CALL, m=8192), h100.KIND) is None
+    assert choose(call(shape=(8192, 2048, 1024)))[1] != why
 
 
 def mosaic_tiles(scales, promote, m=4000, out_dtype=jnp.bfloat16, dtypes=(fp8jax.E4M3,) * 2):
-    gemm = Gemm(m, 2048, 1024, scales, promote, tuple(map(jnp.dtype, dtypes)), jnp.dtype(out_dtype))
-    return tuning.tuned_tiles("mosaic", gemm, Mosaic(False, h100.KIND).candidates(gemm), h100.KIND)
+    options = {"dtypes": tuple(map(jnp.dtype, dtypes)), "blocks": BLOCKS[scales], "out_dtype": jnp.dtype(out_dtype)}
+    gemm, backend = Gemm(m=m, k=2048, n=1024, promote=promote, **options), Mosaic(device_kind=h100.KIND)
+    return backend.tuned_tiles(gemm) or backend.candidates(gemm)[0]
 
 
 def test_every_entry_of_a_released_table_holds():
@@ -79,8 +88,67 @@ def test_every_entry_of_a_released_table_holds():
     assert mosaic_tiles(GemmScales.ROW, False) == Tiles(256, 4, 1, 16)
     assert mosaic_tiles(GemmScales.BLOCK_1D2D, True) == Tiles(128, 6, 2, 8)
     assert mosaic_tiles(GemmScales.BLOCK_1D1D, True) == Tiles(128, 6, 2, 4)
-    calls = (call_of(fp8jax.get_recipe(name), 4000, 1024, 2048, ()) for name in ("current", "rowwise", "block"))
-    assert [tuning.preferred_backend(call, h100.KIND) for call in calls] == ["triton", "xla", "mosaic"]
+    backends = [tuning.tuned_backend(f"{scales} 4096x2048x1024", h100.KIND) for scales in ("tensor", "row", "block")]
+    assert backends == ["triton", "xla", "mosaic"]
+
+
+def test_every_entry_of_a_table_of_format_2_holds():
+    fp8jax.load_tuning(Path(__file__).with_name("tuning_format_2.json"))
+    assert mosaic_tiles(GemmScales.TENSOR, True, out_dtype=jnp.float32) == Tiles(mainloop="split", interval=2)
+    assert mosaic_tiles(GemmScales.TENSOR, True) == Tiles(256, 4, 2, 16)  # from the key of format 1 beside it
+    assert mosaic_tiles(GemmScales.TENSOR, False, 3) == Tiles(32, 16, 1, 1, rows=64)
+    assert mosaic_tiles(GemmScales.BLOCK_1D2D, True) == Tiles(mainloop="pingpong")
+    wgrad = dataclasses.replace(
+        tune.layer_gemms(fp8jax.CurrentScaling(), 2048, 4096, 1024)["wgrad"], epilogue="accumulate"
+    )
+    assert Mosaic(device_kind=h100.KIND).tuned_tiles(wgrad) == Tiles()
+    assert choose(CALL)[0].name == "triton"
+
+
+@needs_mosaic
+def test_a_dense_entry_does_not_choose_for_groups_and_their_own_does():
+    x, w = jax.ShapeDtypeStruct((1024, 256), jnp.bfloat16), jax.ShapeDtypeStruct((4, 256, 256), jnp.bfloat16)
+
+    def backend_with(key):
+        with tuning.trying(tuning.Table(h100.KIND, {key: "xla"})):
+            return fp8jax.explain(
+                lambda x, w: fp8jax.ragged_dot(x, w, [256] * 4, recipe="block"), x, w, target=h100.KIND
+            )[0].backend
+
+    assert backend_with("block 1024x256x256") == "mosaic"
+    assert backend_with("block 1024x256x256 4 groups") == "xla"
+
+
+@needs_mosaic
+@pytest.mark.parametrize("recipe", ["current", "delayed", "block"])
+def test_experts_run_the_tiles_that_the_tuner_enters_for_them(recipe, monkeypatch):
+    from pallas_kernels.mosaic import grouped_gemm
+
+    used, chosen = [], Tiles(128, 6, 1, 16)
+    for name in ("along_m", "along_k"):
+        kernel = getattr(grouped_gemm, name)
+        monkeypatch.setattr(
+            grouped_gemm, name, lambda *a, kernel=kernel, **k: used.append(k["plan"].tiles) or kernel(*a, **k)
+        )
+    gemms = [tune.layer_gemms(fp8jax.get_recipe(recipe), 512, k, n, groups=4) for k, n in ((256, 256), (128, 256))]
+    table = tuning.Table("cpu", tiles={tuning.gemm_key("mosaic", gemm): chosen for of in gemms for gemm in of.values()})
+    layer = fp8jax.nnx.MoE(256, 128, 4, 2, dtype=jnp.bfloat16, recipe=recipe, backend="mosaic", rngs=nnx.Rngs(0))
+    with tuning.trying(table), warnings.catch_warnings(action="ignore"), jax.default_device(jax.devices("cpu")[0]):
+        jax.jit(jax.grad(lambda layer, x: layer(x).sum(), (0, 1))).lower(layer, jnp.ones((256, 256), jnp.bfloat16))
+    assert used == [chosen] * 6
+
+
+@needs_mosaic
+def test_the_search_times_the_tiles_of_a_grouped_gemm(monkeypatch):
+    monkeypatch.setattr(search, "seconds_each", lambda calls: {tiles: 1 / tiles.group for tiles in calls})
+    gemm, table, lines = (
+        tune.layer_gemms(fp8jax.CurrentScaling(), 200, 128, 128, groups=2)["wgrad"],
+        tuning.Table("cpu"),
+        [],
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert len(tune.GemmTuner(MOSAIC, gemm, table).run(lines.append)) == 2, lines
+    assert table.tiles == {"mosaic row promoted 128x256x128 float32 2 groups along k": Tiles(128, 6, 1, 16)}
 
 
 def test_each_gemm_has_its_own_entry_and_no_variant_is_a_default(tmp_path):
@@ -104,7 +172,7 @@ def test_a_variant_that_this_version_lacks_loses_only_its_entry(tmp_path, entry)
     with pytest.warns(UserWarning, match="loses 'row 128x128x128', 'newer': this fp8jax lacks"):
         load(tmp_path, FORMAT_1 | {"format": 2, "backends": backends, "tiles": FORMAT_1["tiles"] | {"newer": entry}})
     assert tiles_used() == TILES
-    assert tuning.preferred_backend(CALL, h100.KIND) == "triton"
+    assert tuning.tuned_backend(KEY, h100.KIND) == "triton"
 
 
 @pytest.mark.parametrize("has_table", [False, True])
@@ -112,19 +180,19 @@ def test_what_a_run_recorded_holds_whatever_the_host_has_in_its_cache(tmp_path, 
     if has_table:
         load(tmp_path, FORMAT_1)
     recorded = tuning.in_use(h100.KIND)
-    tuning.Table(h100.KIND, {tuning.call_key(CALL): "xla"}, {}).write(tuning.default_path(h100.KIND))
+    tuning.Table(h100.KIND, {KEY: "xla"}, {}).write(tuning.default_path(h100.KIND))
     fp8jax.load_tuning(None)
     tuning.use(recorded, "the run's")
-    assert tuning.preferred_backend(CALL, h100.KIND) == ("triton" if has_table else None)
+    assert tuning.tuned_backend(KEY, h100.KIND) == ("triton" if has_table else None)
 
 
 def test_a_shipped_table_comes_after_the_one_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_SHIPPED", tmp_path)
     own = tuning.default_path(h100.KIND)
     for path, name in ((tmp_path / own.name, "xla"), (own, "triton")):
-        tuning.Table(h100.KIND, {tuning.call_key(CALL): name}, {}).write(path)
+        tuning.Table(h100.KIND, {KEY: name}, {}).write(path)
         fp8jax.load_tuning(None)
-        assert tuning.preferred_backend(CALL, h100.KIND) == name
+        assert tuning.tuned_backend(KEY, h100.KIND) == name
 
 
 ANY_JSON = st.recursive(
@@ -138,7 +206,7 @@ TABLES = st.fixed_dictionaries(
     {
         "format": st.just(2) | ANY_JSON,
         "device_kind": st.just(h100.KIND) | ANY_JSON,
-        "backends": st.fixed_dictionaries({tuning.call_key(CALL): ANY_JSON}) | ANY_JSON,
+        "backends": st.fixed_dictionaries({KEY: ANY_JSON}) | ANY_JSON,
         "tiles": st.fixed_dictionaries({"mosaic tensor fast 4096x2048x1024": ANY_JSON}) | ANY_JSON,
     }
 ).map(lambda table: json.dumps(table).encode())
@@ -161,14 +229,14 @@ def test_any_file_gives_a_table_that_can_be_written_again_or_a_warning(content):
 
 
 def test_the_table_in_the_cache_is_read_unasked():
-    tuning.Table(h100.KIND, {tuning.call_key(CALL): "xla"}, {}).write(tuning.default_path(h100.KIND))
-    assert tuning.preferred_backend(CALL, h100.KIND) == "xla"
+    tuning.Table(h100.KIND, {KEY: "xla"}, {}).write(tuning.default_path(h100.KIND))
+    assert tuning.tuned_backend(KEY, h100.KIND) == "xla"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_table_that_an_editor_saved_again(tmp_path, encoding):
     load(tmp_path, json.dumps(FORMAT_1, indent=2).replace("\n", "\r\n").encode(encoding))
-    assert tuning.preferred_backend(CALL, h100.KIND) == "triton"
+    assert tuning.tuned_backend(KEY, h100.KIND) == "triton"
 
 
 @pytest.mark.parametrize(
@@ -190,15 +258,15 @@ def test_a_table_that_an_editor_saved_again(tmp_path, encoding):
 def test_a_damaged_table_is_ignored_with_a_warning(tmp_path, content, cause):
     with pytest.warns(UserWarning, match=f"damaged tuning table.*{cause}"):
         load(tmp_path, content)
-    assert tuning.preferred_backend(CALL, h100.KIND) is None
+    assert tuning.tuned_backend(KEY, h100.KIND) is None
 
 
 def test_a_table_from_another_gpu_is_ignored_with_one_warning(tmp_path):
     load(tmp_path, FORMAT_1)
     with pytest.warns(UserWarning, match="it is for NVIDIA H100.*this is NVIDIA H200"):
-        assert tuning.preferred_backend(CALL, "NVIDIA H200") is None
+        assert tuning.tuned_backend(KEY, "NVIDIA H200") is None
     with warnings.catch_warnings(action="error"):
-        assert tuning.preferred_backend(CALL, "NVIDIA H200") is None
+        assert tuning.tuned_backend(KEY, "NVIDIA H200") is None
 
 
 def test_tiles_that_no_kernel_offers_are_not_used(tmp_path):
@@ -217,28 +285,26 @@ def test_a_missing_table_is_an_error(tmp_path):
 class Erratic(Triton):
     """Its first tiles are wrong, its second do not compile, and the rest are right."""
 
-    def candidate_tiles(self, m, n):
-        return [Tiles(128, stages, 1, 8) for stages in (1, 2, 3, 4)]
+    def candidates(self, gemm):
+        return [] if gemm.epilogue else [Tiles(128, stages, 1, 8) for stages in (1, 2, 3, 4)]
 
-    def run_gemm(self, *arrays, plan):
+    def launch_gemm(self, *arrays, plan):
         if plan.tiles.stages == 2:
             raise RuntimeError("out of shared memory")
-        return super().run_gemm(*arrays, plan=plan._replace(tiles=Tiles(128, 3, 1, 8))) * (
-            2 if plan.tiles.stages == 1 else 1
-        )
+        y = super().launch_gemm(*arrays, plan=plan._replace(tiles=Tiles(128, 3, 1, 8)))
+        return 2 * y if plan.tiles.stages == 1 else y
 
 
+@pytest.mark.filterwarnings("ignore:On a CPU the triton backend")
 def test_the_search_keeps_the_fastest_that_is_right(monkeypatch):
     def stopwatch(contenders):
         return {name: 1 / getattr(name, "stages", 2 if name == "xla" else 1) for name in contenders}
 
-    monkeypatch.setattr(tuning_search, "kernel_backends", lambda device: [Erratic(True, "cpu")])
-    for module in (tuning_search, gemm_search):
-        monkeypatch.setattr(module, "seconds_each", stopwatch)
-    monkeypatch.setattr("fp8jax._backends.select._warn_once", lambda message: None)
-    table, lines = tuning.Table("cpu", {}, {}), []
+    monkeypatch.setattr(tune, "kernel_backends", lambda target: {"triton": Erratic(interpret=True, device_kind="cpu")})
+    monkeypatch.setattr(search, "seconds_each", stopwatch)
+    table, lines = tuning.Table("cpu"), []
     with jax.default_device(jax.devices("cpu")[0]):
-        tuning_search.tune_layer(table, fp8jax.DelayedScaling(), 128, 128, 100, lines.append)
+        tune.tune_layer(table, fp8jax.DelayedScaling(), (128, 128, 100), lines.append)
     assert table.tiles == {
         f"triton tensor {kind} 128x128x128 {dtype}": Tiles(128, 4, 1, 8)
         for kind, dtype in (("fast", "bfloat16"), ("promoted", "bfloat16"), ("promoted", "float32"))

@@ -11,7 +11,9 @@ import fp8jax
 from fp8jax import E4M3, QArray
 from fp8jax._backends.xla import Xla
 from pallas_kernels import h100
+from pallas_kernels.blocks import PER_ROW, PER_TENSOR
 from pallas_kernels.prologues import Plain
+from tests.pallas_kernels.backends import cast_of, product
 
 both_forms = pytest.mark.parametrize("backend", [Xla(tensor_cores=False), Xla(tensor_cores=True)], ids=["cpu", "gpu"])
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
@@ -30,7 +32,7 @@ def matrices(dtype):
 @both_forms
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_amax_is_the_largest_magnitude_and_keeps_a_nan_of_either_sign(backend, dtype):
-    amaxes = jax.jit(lambda x: (backend.amax(Plain(x)), *backend.axis_amax(Plain(x))))
+    amaxes = jax.jit(lambda x: (backend.tensor_amax(Plain(x)), *backend.amax(Plain(x), PER_ROW, PER_ROW)))
     for x in matrices(dtype):
         magnitude = np.abs(x.astype(np.float32))
         expected = magnitude.max(), magnitude.max(1)[:, None], magnitude.max(0)[:, None]
@@ -41,9 +43,7 @@ def test_amax_is_the_largest_magnitude_and_keeps_a_nan_of_either_sign(backend, d
 
 @both_forms
 def test_each_block_of_a_row_is_scaled_by_its_own_amax(backend):
-    cast = jax.jit(
-        lambda x: backend.quantize_blocks(Plain(x), E4M3, (1, 128), rowwise=True, columnwise=False, count=False)
-    )
+    cast = jax.jit(lambda x: backend.cast(cast_of(E4M3, (1, 128)), Plain(x)))
     for x in matrices(np.float32):
         amax = np.stack([np.abs(run).max(1) for run in (x[:, :128], x[:, 128:])], 1).astype(np.float64)
         scale = 2.0 ** np.ceil(np.log2(np.maximum(amax / 448, 2.0**-126)))
@@ -52,7 +52,9 @@ def test_each_block_of_a_row_is_scaled_by_its_own_amax(backend):
 
 @both_forms
 def test_counts_are_those_of_saturated_flushed_and_nonfinite_elements(backend):
-    counts = jax.jit(lambda x: backend.quantize(Plain(x), E4M3, jnp.float32(2), None, count=True).counts)
+    counts = jax.jit(
+        lambda x: backend.cast(cast_of(E4M3, PER_TENSOR), Plain(x), scales=[jnp.full((1, 1), 2.0)] * 2).counts
+    )
     for x in matrices(np.float32):
         scaled, finite = np.abs(x) / 2, np.isfinite(x)
         masks = finite & (scaled > 448), (scaled > 0) & (scaled <= 2.0**-10), ~finite
@@ -80,14 +82,14 @@ def test_all_three_gemms_are_right_where_the_operands_spread_in_opposite_ways(re
 def test_a_block_at_the_top_of_float32_is_right(backend):
     x = np.full((2, 256), 3.4e38, np.float32)  # It rounds up to 2¹²⁸.
     a, b = (fp8jax.quantize(y, block=(1, 128), pow2=True) for y in (x, np.full_like(x, 2.0**-100)))
-    np.testing.assert_array_equal(backend.gemm(a, b, out_dtype=jnp.float32, promote=True), 2.0**36)
+    np.testing.assert_array_equal(product(backend, a, b, out_dtype=jnp.float32, promote=True), 2.0**36)
 
 
 @both_forms
 def test_a_scale_for_the_tensor_stays_exact_beside_block_scales(backend):
     a = QArray(jnp.full((2, 256), 3, E4M3), jnp.full((2, 2), 0.25), (1, 128))
     b = QArray(jnp.full((2, 256), 7, E4M3), jnp.full((1, 1), 0.1234), (-1, -1))
-    np.testing.assert_allclose(backend.gemm(a, b, out_dtype=jnp.float32, promote=True), 1344 * 0.1234, rtol=1e-6)
+    np.testing.assert_allclose(product(backend, a, b, out_dtype=jnp.float32, promote=True), 1344 * 0.1234, rtol=1e-6)
 
 
 @pytest.mark.h100_compile

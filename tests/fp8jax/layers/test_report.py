@@ -118,3 +118,18 @@ def test_a_stack_counts_whole_and_a_shared_or_frozen_kernel_once():
     model = nnx.Dict(stack=stack, first=first, second=second, head=head)
     assert fp8jax.nnx.freeze(model, "rowwise", exclude="head").weight_share == 0.8
     assert fp8jax.nnx.convert(model, "rowwise", exclude="head").weight_share == 0.8
+
+
+@pytest.mark.parametrize("include", [None, ["narrow", "router", "algorithm", "plain"], "*"])
+def test_convert_and_autocast_choose_the_same_layers(include):
+    layers = {"narrow": (8, None), "router": (32, "highest"), "algorithm": (32, "F32_F32_F32"), "plain": (32, None)}
+    model = nnx.Dict({name: nnx.Linear(k, 8, precision=of, rngs=nnx.Rngs(0)) for name, (k, of) in layers.items()})
+
+    def run(model, x):
+        return [model[name](x[:, :k]) for name, (k, _) in layers.items()]
+
+    rows = fp8jax.explain(fp8jax.autocast(run, include=include), model, X)
+    expected = {"narrow", "plain", "router"} if isinstance(include, list) else {"narrow", "plain"}
+    assert {row.name.removesuffix("/kernel") for row in rows if row.recipe} == expected
+    assert set(fp8jax.nnx.convert(model, include=include).converted) == expected
+    assert len(fp8jax.explain(fp8jax.autocast(run), model, X)) == 4  # It takes a model that is in FP8 already.

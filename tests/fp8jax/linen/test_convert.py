@@ -138,8 +138,7 @@ def test_a_pattern_with_no_match_is_refused_by_init_and_by_apply():
 @pytest.mark.parametrize(
     ("layer", "path", "why"),
     [
-        (nn.RNN(nn.OptimizedLSTMCell(8)), "layers_0/cell", "__call__ multiplies with a bare dot"),
-        (nn.ConvTranspose(8, (3,)), "layers_0", "__call__ multiplies with a bare conv_transpose"),
+        (nn.ConvTranspose(8, (3,)), "layers_0", "holds kernel outside any stock layer"),
         (nn.Dense(8, dot_general=functools.partial(jax.lax.dot_general)), "layers_0", "has its own dot_general"),
     ],
 )
@@ -152,6 +151,15 @@ def test_what_cannot_be_converted_is_reported_and_warned_of(layer, path, why, re
         initialized(convert(model), X)
 
 
+def test_the_kernels_of_a_cell_that_multiplies_by_itself_are_reported_and_warned_of(recwarn):
+    model, why = nn.RNN(nn.OptimizedLSTMCell(8)), "holds kernel outside any stock layer"
+    assert report(convert(model), X).skipped == {f"cell/{side}{gate}": why for side in "ih" for gate in "ifgo"}
+    initialized(convert(model, exclude="cell"), X)
+    assert not [warning for warning in recwarn if "fp8jax" in str(warning.message)]
+    with pytest.warns(UserWarning, match=f"cannot convert.*cell/ii .{why}"):
+        initialized(convert(model), X)
+
+
 def test_a_subclass_keeps_its_own_call():
     class Mixed(nn.Dense):
         @nn.compact
@@ -159,7 +167,7 @@ def test_a_subclass_keeps_its_own_call():
             return super().__call__(x) @ self.param("mix", nn.initializers.ones, (8, 8))
 
     (row,) = report(convert(Mixed(8)), X)
-    assert (row.recipe, row.why) == ("current", "converted, but __call__ multiplies with a bare @")
+    assert (row.recipe, row.why) == ("current", "converted, but holds mix outside any stock layer")
 
 
 @pytest.mark.parametrize(("cell", "count"), [(nn.LSTMCell, 8), (nn.GRUCell, 6)])

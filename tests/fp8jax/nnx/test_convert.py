@@ -183,14 +183,17 @@ class Doubled(nnx.Linear):
 @pytest.mark.parametrize(
     ("make", "why"),
     [
-        (lambda: nnx.LoRA(8, 2, 8, rngs=nnx.Rngs(0)), "__call__ multiplies with a bare @"),
-        (lambda: nnx.Embed(8, 8, rngs=nnx.Rngs(0)), "attend multiplies with a bare dot"),
-        (lambda: nnx.ConvTranspose(8, 8, 3, rngs=nnx.Rngs(0)), "__call__ multiplies with a bare conv_transpose"),
+        (lambda: nnx.LoRA(8, 2, 8, rngs=nnx.Rngs(0)), "holds lora_a, lora_b outside any stock layer"),
+        (lambda: nnx.Embed(8, 8, rngs=nnx.Rngs(0)), "holds embedding outside any stock layer"),
+        (lambda: nnx.ConvTranspose(8, 8, 3, rngs=nnx.Rngs(0)), "holds kernel outside any stock layer"),
         (Bare, "__call__ multiplies with a bare dot"),
         (Table, "holds positions outside any stock layer"),
         (lambda: linear(Rewritten), "Rewritten.__call__ does not go through super().__call__"),
         (lambda: linear(dot_general=functools.partial(jax.lax.dot_general)), "has its own dot_general"),
-        (lambda: linear(dtype=jnp.complex64), "is complex64, and only real floats of 16 bits or more are quantized"),
+        (
+            lambda: linear(dtype=jnp.complex64),
+            "multiplies complex64, and only real floats of 16 bits or more are quantized",
+        ),
     ],
 )
 def test_what_cannot_be_converted_is_reported(make, why):

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,11 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
+from pallas_kernels import h100
 from tests.fp8jax.passes import explicit_mesh
 from tests.fp8jax.sharding.test_auto_axes import large_gathers
 from tests.oracle import error, gaussian
+from tests.pallas_kernels.backends import on_an_h100
 
 X, DY = gaussian(0, 4, 24, 128), gaussian(1, 4, 24, 128)
 
@@ -21,7 +25,7 @@ def moe(recipe="bf16", **options):
 def every_expert_on_every_token(layer, x):
     """The oracle: dense, with gates that are zero for the experts that a token did not choose."""
     if layer.scale is not None:
-        x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * layer.scale[None, None]
+        x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (layer.zero_centered + layer.scale[None, None])
     scores = getattr(jax.nn, layer.score)(x @ layer.router[...])
     ranked = scores if layer.router_bias is None else scores + layer.router_bias[None, None]
     gates = scores * (ranked >= jnp.sort(jax.lax.stop_gradient(ranked))[..., -2:-1])
@@ -53,7 +57,7 @@ def results(layer, x=X, **options):
     "options",
     [
         {},
-        {"renormalize": False, "norm": True},
+        {"renormalize": False, "norm": True, "zero_centered": True, "shared_experts": 1},
         {"score": "sigmoid", "routed_scale": 2.5, "shared_experts": 2, "balance_bias": True},
     ],
 )
@@ -70,6 +74,29 @@ def test_without_fp8_it_equals_the_dense_oracle(options):
 def test_fp8_is_as_near_as_two_matmuls_in_a_row_can_be(recipe, limit):
     found = list(map(error, results(moe(recipe)), results(moe(), call=every_expert_on_every_token)))
     assert 0.02 < min(found) <= max(found) < limit
+
+
+def test_fp8_residuals_leave_the_result_and_keep_no_wide_gate_and_up():
+    def kept_bytes(layer):
+        residuals = jax.eval_shape(lambda x: jax.vjp(layer, x)[1], X)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(residuals))
+
+    plain, lean = moe("current", norm=True), moe("current", norm=True, fp8_residuals=True)
+    found, expected = results(lean), results(plain)
+    np.testing.assert_array_equal(found[-1], expected[-1])
+    assert max(map(error, found, expected)) < 0.1
+    assert kept_bytes(lean) < 0.7 * kept_bytes(plain)
+
+
+@on_an_h100
+def test_on_an_h100_the_norm_is_fused_and_delayed_scaling_looks_for_no_amax():
+    def kernels(recipe):
+        graph, state = nnx.split(nnx.eval_shape(lambda: moe(recipe, norm=True, dtype=jnp.bfloat16)))
+        gradient = jax.grad(lambda state, x: (nnx.merge(graph, state)(x) ** 2).astype(jnp.float32).sum(), (0, 1))
+        return set(re.findall(r"fp8_(?:amax|quantize)_[a-z]+", h100.lower(gradient, state, X).as_text()))
+
+    assert {"fp8_amax_swiglu", "fp8_quantize_rmsnorm"} <= kernels("current")
+    assert kernels("delayed") == {f"fp8_quantize_{name}" for name in ("rmsnorm", "plain", "swiglu", "swiglugrad")}
 
 
 def test_ties_go_to_the_first_experts_also_under_remat_and_the_rest_get_no_gradient():

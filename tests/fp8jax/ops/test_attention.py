@@ -9,13 +9,15 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
-from fp8jax._backends import attention, xla_attention
+from fp8jax._backends import check, xla_attention
+from fp8jax._backends.mosaic import Mosaic
 from pallas_kernels import h100, jax_private
 from tests.fp8jax.passes import explicit_mesh
 from tests.oracle import error, gaussian
 from tests.pallas_kernels.backends import needs_mosaic
 
 LIMITS = (0.06, 0.12, 0.12, 0.12)
+pytestmark = pytest.mark.filterwarnings("ignore:On a CPU the mosaic backend")
 KERNEL = [pytest.param("cpu", marks=needs_mosaic), pytest.param("gpu", marks=pytest.mark.gpu)]
 needs_compiler = pytest.mark.skipif(not h100.available(), reason=h100.INSTALL)
 
@@ -143,7 +145,7 @@ def test_explain_and_a_named_backend_say_why_not_the_kernel():
     assert rows[0].name == "attention rotation"
     assert rows.tensor_core_share == rows.fp8_share == 8 / 9
     rows = fp8jax.explain(functools.partial(fp8jax.dot_product_attention, local_window_size=4), q, k, v, target="h100")
-    assert (rows[1].backend, rows[1].why) == ("xla", "not mosaic: its kernel takes no window")
+    assert (rows[1].backend, rows[1].why) == ("xla", "the attention kernel takes no window")
     with pytest.raises(ValueError, match="takes multiples of 128 tokens, not 100 and 128"):
         fp8jax.dot_product_attention(q[:, :100], k, v, backend="mosaic")
     with pytest.raises(ValueError, match="no nvfp4 form"):
@@ -181,7 +183,10 @@ def test_the_kernel_keeps_small_probabilities_and_shows_a_nan(where):
 
 @pytest.mark.parametrize("where", KERNEL)
 def test_the_first_use_check_passes(where):
-    assert attention.differs_from_xla(where == "cpu") is None
+    assert (
+        check.fault_of(Mosaic(interpret=where == "cpu", device_kind=jax.devices(where)[0].device_kind), "attention")
+        is None
+    )
 
 
 @needs_mosaic
@@ -197,3 +202,30 @@ def test_on_an_h100_it_never_holds_the_scores(monkeypatch):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 32 * 8192**2 * 4 / 8
     monkeypatch.setattr(jax_private, "has_cudnn", lambda: True)
     assert "fmhaSoftmaxBackward" in h100.lower(functools.partial(both_passes, forward), q, k, k, q).as_text()
+
+
+FILLED = np.arange(128) < 20
+
+
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        {"mask": FILLED[None, None, None]},
+        {"mask": np.broadcast_to(FILLED & (np.arange(128) % 4 != np.arange(4)[:, None, None]), (2, 4, 20, 128))},
+        {"bias": np.where(FILLED, 0, -1e9).astype(np.float32)[None, None, None]},
+        {"is_causal": True},
+        {"local_window_size": (30, 0)},
+        {"key_value_seq_lengths": np.int32([20, 20])},
+    ],
+    ids=lambda hiding: next(iter(hiding)),
+)
+def test_keys_that_no_query_sees_change_nothing(hiding):
+    q, k, v = (
+        gaussian(0, 2, 20, 4, 64),
+        gaussian(1, 2, 128, 2, 64) + 30 * gaussian(3, 1, 1, 2, 64),
+        gaussian(2, 2, 128, 2, 64),
+    )
+    attend = jax.jit(functools.partial(fp8jax.dot_product_attention, **hiding))
+    empty, stale = (attend(q, *(np.where(FILLED[:, None, None], x, fill) for x in (k, v))) for fill in (0, 1e4))
+    np.testing.assert_array_equal(empty, stale)
+    assert error(empty, jax.nn.dot_product_attention(q, k, v, **hiding)) < 0.1

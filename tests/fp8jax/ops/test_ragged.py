@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
 from tests import oracle
-from tests.fp8jax.passes import RECIPES, explicit_mesh, state_for, with_gradients
+from tests.fp8jax.passes import RECIPES, explicit_mesh, observe, state_for, with_gradients
 from tests.oracle import error, gaussian
 from tests.pallas_kernels.backends import needs_mosaic
 
@@ -199,3 +200,26 @@ def test_meshes_equal_one_device(kind, of_x, of_w):
         dot = functools.partial(fp8jax.ragged_dot, group_sizes=sizes, recipe="block")
         found = jax.jit(lambda x, w: (dot(x, w), *jax.grad(lambda *a: (dot(*a) * args[2]).sum(), (0, 1))(x, w)))(x, w)
     assert max(map(error, found, expected)) < 1e-5
+
+
+def test_it_is_one_equation_as_a_matmul_is():
+    def primitives(jaxpr):
+        for eqn in jaxpr.eqns:
+            yield eqn.primitive.name
+            yield from (name for inner in jaxprs_in_params(eqn.params) for name in primitives(inner))
+
+    names = primitives(jax.make_jaxpr(fp8jax.ragged_dot)(X, W, np.array(RANDOM[0])).jaxpr)
+    assert [name for name in names if name.startswith(("fp8jax", "custom_vjp"))] == ["fp8jax_matmul"]
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("mosaic", marks=needs_mosaic)])
+@pytest.mark.filterwarnings("ignore:On a CPU the mosaic backend")
+def test_under_delayed_every_group_takes_its_scales_from_the_history_as_a_dense_matmul_does(backend):
+    (x, w, dy), sizes = (X[:200, :100], W[:2, :100, :72], DY[:200, :72]), np.array([130, 70])
+    state = fp8jax.init_state(fp8jax.DelayedScaling(rescale=False))
+    state = fp8jax.update_state(state, observe(x / 4, w[0] / 4, dy / 4, state)[3])  # so low that all three saturate
+    dot = functools.partial(fp8jax.ragged_dot, group_sizes=sizes, state=state, backend=backend)
+    with jax.default_device(jax.devices("cpu")[0]):
+        found = jax.jit(functools.partial(with_gradients, dot))(x, w, dy)
+    assert max(map(error, found, group_by_group(lambda *arrays: observe(*arrays, state)[:3], x, w, dy, sizes))) < 1e-5
+    assert min(map(error, found, group_by_group(exact, x, w, dy, sizes))) > 0.15

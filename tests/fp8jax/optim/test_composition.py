@@ -11,7 +11,7 @@ import pytest
 
 import fp8jax
 from fp8jax import optim
-from tests.oracle import gaussian
+from tests.oracle import error, gaussian
 
 STEPS, LENGTH = 48, 8
 W = gaussian(0, 8, 4)
@@ -86,37 +86,53 @@ def test_random_compositions_keep_the_history_and_the_weights(seed):
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda tx: optax.chain(tx, optax.contrib.reduce_on_plateau()),
+        lambda tx: optax.chain(tx, optax.contrib.reduce_on_plateau(patience=1, factor=0.5)),
         lambda tx: optax.chain(optax.chain(tx), optax.identity(), optax.scale_by_schedule(lambda step: 0.5)),
+        lambda tx: optax.chain(tx, optax.scale(2.0)),
         lambda tx: optax.named_chain(("ours", tx), ("average", optax.ema(0.9))),
-        lambda tx: optax.chain(optim.skip_nonfinite(tx), optax.add_decayed_weights(0.1)),
+        lambda tx: optax.chain(optim.skip_nonfinite(tx), optax.add_decayed_weights(0.01)),
+        lambda tx: optax.chain(tx, optax.clip(1.0)),
         lambda tx: optax.chain(optax.scale_by_adam(), tx),
         lambda tx: optax.chain(optax.add_noise(0.1, 0.5, key=0), tx),
         lambda tx: optax.contrib.schedule_free(tx, 0.1),
         lambda tx: optax.flatten(tx),
+        lambda tx: optax.lookahead(tx, 2, 0.5),
     ],
 )
-def test_what_would_spoil_the_history_is_refused_only_where_there_is_one(spoil):
-    def stepped(params):
-        tx = spoil(optim.with_scales(optax.sgd(0.1)))
-        return tx.update(params, tx.init(params), params, value=1.0)
+def test_what_spoils_the_history_leaves_the_matmul_right_even_with_no_rescale(spoil):
+    x, tx = gaussian(1, 64, 8), spoil(optim.with_scales(optax.sgd(1e-4)))
+    params = {"w": jnp.asarray(W), "state": fp8jax.init_state(fp8jax.DelayedScaling(LENGTH, rescale=False))}
 
-    with pytest.raises(ValueError, match="Put with_scales around it"):
-        jax.eval_shape(stepped, fresh())
-    jax.eval_shape(stepped, {"w": W})
+    def step(carry, _):
+        used = getattr(carry[0], "fast", carry[0])
+        y, pull = jax.vjp(lambda used: fp8jax.matmul(x, used["w"], state=used["state"]), used)
+        updates, state = tx.update(*pull(jnp.ones_like(y)), carry[1], carry[0], **extra)
+        return (optax.apply_updates(carry[0], updates), state), (y, used["w"])
+
+    is_lookahead = isinstance(tx.init(params), optax.LookaheadState)
+    params, extra = (optax.LookaheadParams.init_synced(params), {}) if is_lookahead else (params, {"value": 1.0})
+    ys, ws = jax.jit(lambda params: jax.lax.scan(step, (params, tx.init(params)), length=STEPS)[1])(params)
+    assert max(error(y, x @ w) for y, w in zip(np.asarray(ys), np.asarray(ws), strict=True)) < 0.05
 
 
-def test_lookahead_is_refused():
-    with pytest.raises(ValueError, match="lookahead lies outside with_scales"):
-        optax.lookahead(optim.with_scales(optax.sgd(0.1)), 2, 0.5).init(optax.LookaheadParams.init_synced(fresh()))
-
-
-def test_skip_nonfinite_takes_multisteps_as_it_is_and_warns_inside_it():
+def test_skip_nonfinite_takes_multisteps_as_it_is():
     inner, amaxes = optim.with_scales(INSIDE[3]()), np.float32([3, np.nan, 5, 9, 1])
     params = trained(optim.skip_nonfinite(optax.MultiSteps(inner, 2)), fresh(), gradients(amaxes))
     assert params["state"].amax_history[0].tolist() == plain_history(amaxes, 2)
-    with pytest.warns(UserWarning, match="Put it outside"):
-        optax.MultiSteps(optim.skip_nonfinite(inner), 2).init(fresh())
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda tree: optax.adamw(0.1, mask=jax.tree.map(lambda leaf: leaf.ndim > 1, tree)),
+        lambda tree: optax.partition({"all": optax.sgd(0.1)}, jax.tree.map(lambda _: "all", tree)),
+    ],
+)
+def test_a_mask_that_names_the_scale_state_is_refused_with_the_fix(masked):
+    variables = {"params": {"w": W}, "fp8_scales": {"fp8_scales": fresh()["state"].fp8_scales}}
+    with pytest.raises(ValueError, match=r"with_scales gives its optimizer the parameters without 'fp8_scales'"):
+        optim.with_scales(masked(variables)).init(variables)
+    optim.with_scales(masked({"params": variables["params"]})).init(variables)
 
 
 @pytest.mark.parametrize("moments", ["fp32", "bf16", "fp8"])

@@ -17,6 +17,7 @@ import fp8jax
 from fp8jax._backends import blackwell
 from fp8jax._backends.xla import Xla
 from fp8jax._quant import formats, microscaling
+from fp8jax._quant.descriptors import Cast
 from fp8jax._quant.recipes import GRADIENT, LHS, RHS, quant_spec
 from pallas_kernels import h100
 from tests.fp8jax.ops import test_ragged
@@ -24,6 +25,7 @@ from tests.fp8jax.passes import exact, explicit_mesh, observe, operands, three_g
 from tests.fp8jax.sharding.test_auto_axes import passes, sharded
 from tests.fp8jax.sharding.test_explicit_axes import ARGS, LAYOUTS
 from tests.oracle import error, gaussian
+from tests.pallas_kernels import backends
 
 F32 = np.float32
 NEAREST = fp8jax.NVFP4(stochastic_rounding=False, hadamard=False)
@@ -64,7 +66,8 @@ def oracle(x, element, block):
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def cast(x, recipe, tensor=LHS):
     spec = quant_spec(recipe, tensor)
-    return microscaling.both_orientations(x, spec, [lambda amax: formats.amax(amax, keepdims=True)] * 2, False)[:2]
+    made = microscaling.cast_matrix(Cast(spec=spec), x, [lambda amax: formats.amax(amax, keepdims=True)] * 2)
+    return made.rowwise, made.columnwise
 
 
 def hard_cases(element):
@@ -215,10 +218,12 @@ def test_blackwell_is_given_the_operands_that_are_emulated(recipe):
         return cast(x, recipe, tensor)[0] if spec.element else fp8jax.quantize(x, block=spec.block, pow2=True)
 
     def product(backend):
-        gemm = jax.jit(functools.partial(backend.gemm, out_dtype=jnp.float32, promote=True))
+        gemm = jax.jit(functools.partial(backends.product, backend, out_dtype=jnp.float32, promote=True))
         return gemm(copy(x, LHS), copy(w.T, RHS))
 
-    assert error(product(Xla(True, blackwell.operand_dtype(specs))), product(Xla(False))) < 1e-6
+    assert (
+        error(product(Xla(tensor_cores=True, scaled_dot=blackwell.operand_dtype(specs))), product(backends.XLA)) < 1e-6
+    )
 
 
 def test_explain_knows_what_a_b200_runs():

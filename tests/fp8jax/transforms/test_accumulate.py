@@ -3,12 +3,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
 from tests.fp8jax.passes import explicit_mesh
-from tests.oracle import gaussian
+from tests.oracle import error, gaussian
 
 
 def layer(x, w):
@@ -121,3 +122,22 @@ def test_on_a_mesh(inside_shard_map):
 def test_a_total_that_does_not_fit_is_refused(total, has_aux, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fp8jax.accumulate(lambda: {"w": jnp.ones(2)}, has_aux)(total)
+
+
+def test_it_takes_nnx_grad_and_keeps_what_the_model_changes():
+    model = nnx.Sequential(nnx.Linear(16, 8, rngs=nnx.Rngs(0)), nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
+    twin, x = nnx.clone(model), gaussian(0, 4, 16)
+    gradient = nnx.value_and_grad(lambda model, x: (model(x) ** 3).mean())
+    total = 0, jax.tree.map(jnp.ones_like, nnx.state(model, nnx.Param))
+    found = nnx.jit(fp8jax.accumulate(gradient))(total, model, x)
+    expected = jax.tree.map(jnp.add, total, nnx.jit(gradient)(twin, x))
+    assert max(jax.tree.leaves(jax.tree.map(error, (found, nnx.state(model)), (expected, nnx.state(twin))))) < 1e-5
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+def test_a_python_number_adds_as_it_does_in_jax_and_an_integer_array_is_refused(wrap):
+    added = wrap(fp8jax.accumulate(lambda x: (x, 2)))
+    total, count = added((0, 1), jnp.bfloat16(0.75))
+    assert (total.item(), total.dtype, count.item(), count.dtype) == (0.75, jnp.bfloat16, 3, jnp.int32)
+    with pytest.raises(TypeError, match=r"total\[0\] is int32, which would truncate"):
+        added((jnp.zeros((), jnp.int32), 0), jnp.float32(0.75))

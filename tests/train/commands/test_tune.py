@@ -3,7 +3,9 @@ import types
 
 import pytest
 
-from fp8jax._backends import tuning, tuning_search, vetting
+from fp8jax._backends import check
+from fp8jax._gpus import tuning
+from fp8jax._perf import tune as tuner
 from fp8jax_train.cli import main
 from fp8jax_train.commands import tune
 from fp8jax_train.config.load import load_config
@@ -21,14 +23,14 @@ def tuned(monkeypatch, tmp_path):
     """A GPU is pretended, and the layers that would be timed on it are listed."""
     layers = []
 
-    def tune_layer(table, recipe, *shape_and_say):
-        layers.append((recipe.name, *shape_and_say[:3]))
+    def tune_layer(table, recipe, shape, *_):
+        layers.append((recipe.name, *shape))
         table.backends[str(layers[-1])] = "xla"
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tune, "_gpu", lambda: types.SimpleNamespace(device_kind="NVIDIA H200"))
-    monkeypatch.setattr(vetting, "vet", lambda: {"pingpong": "did not finish in 120 s"})
-    monkeypatch.setattr(tuning_search, "tune_layer", tune_layer)
+    monkeypatch.setattr(check, "faults_in_child_processes", lambda _: {"pingpong": "pingpong: did not finish in 120 s"})
+    monkeypatch.setattr(tuner, "tune_layer", tune_layer)
     return layers
 
 
@@ -41,16 +43,23 @@ def test_each_run_adds_to_the_table(tuned):
 
 @needs_mosaic
 def test_a_variant_that_hangs_is_named_and_not_timed(tuned, monkeypatch, capsys):
-    monkeypatch.setattr(tuning_search, "tune_layer", lambda *arguments: tuned.append(list(arguments[-1])))
+    monkeypatch.setattr(tuner, "tune_layer", lambda *arguments: tuned.append(list(arguments[-1])))
     assert status_of("--shape", "1x2x3") == 0
     assert tuned == [["pingpong"]]
-    assert "Left out the variant pingpong, which did not finish" in capsys.readouterr().out
+    assert "Left out pingpong: did not finish" in capsys.readouterr().out
 
 
 def test_a_config_gives_what_one_device_multiplies():
     config = load_config("llama3-8b", ["mesh.tensor=2", "data.batch_size=8", "data.seq_len=8192"])
     shapes = [(16384, 4096, 3072), (16384, 2048, 4096), (16384, 4096, 14336), (16384, 7168, 4096)]
     assert tune.layer_shapes(config, 8) == shapes
+
+
+def test_a_config_with_experts_gives_their_rows_and_how_many_a_device_holds():
+    config = load_config(
+        "qwen3-30b-a3b", ["mesh.expert=4", "data.batch_size=8", "data.seq_len=1024", "optim.microbatches=1"]
+    )
+    assert tune.layer_shapes(config, 8)[2:] == [(8192, 2048, 1536, 32), (8192, 768, 2048, 32)]
 
 
 def test_a_config_brings_its_recipe(tuned):

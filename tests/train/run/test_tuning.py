@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fp8jax._backends import tuning
+from fp8jax._gpus import tuning
 from fp8jax_train.errors import UserError
 from fp8jax_train.run.tuning import pin_tuning
 

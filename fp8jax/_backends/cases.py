@@ -1,0 +1,236 @@
+"""The cases on which each kind of kernel is compared with `xla`, and operands for any GEMM."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
+from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, Tiles
+from pallas_kernels.prologues import Aligned, Plain, Prologue, SwiGLU, SwiGLUGrad
+
+from .._gpus.candidates import CUBLASLT, EPILOGUES, VARIANTS, variant_of
+from .._quant import formats
+from .._quant.blocks import scale_shape
+from .._quant.descriptors import Cast, Gemm
+from .._quant.operand import Operand
+from .._quant.qarray import QArray
+from .._quant.recipes import Delay, QuantSpec
+from . import cublaslt, mosaic_attention, xla_attention
+from .base import Backend, Product
+from .kernels import KernelBackend
+from .xla import Xla
+from .xla_attention import Attention, Masks
+
+REFERENCE = Xla(tensor_cores=False)
+E4M3, E5M2 = formats.HOPPER_DTYPES
+BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
+SCALES = {
+    "tensor": (PER_TENSOR, PER_TENSOR),
+    "row": (PER_ROW, PER_ROW),
+    "block": (BLOCK_1X128, BLOCK_128X128),
+    "1D1D": (BLOCK_1X128, BLOCK_1X128),
+}
+DEFAULT_KERNELS = (*(kind + name for kind in ("", "grouped ") for name in ("tensor", "row", "block")), "attention")
+TUNED_KERNELS = (*VARIANTS, *EPILOGUES)
+"""The kernels that only a tuning table turns on."""
+
+GemmArguments = tuple[QArray, QArray, Array | None, FusedEpilogue | None]
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[..., object]  # of a backend and the arguments
+    arguments: Sequence[object]
+    # Of the relative L2 error. It allows for the short accumulator, bfloat16 results, and a rare FP8 value a step away.
+    tolerance: float = 0.01
+    elementwise: bool = False  # The tolerance holds for each element.
+    must_call: str = ""  # The program that is compiled for a GPU must hold this text.
+
+
+def cases_of(backend: KernelBackend, kernels: str) -> Iterator[Case]:
+    """`kernels` is one of `DEFAULT_KERNELS` or `TUNED_KERNELS`."""
+    if kernels == "attention":
+        return _attention(backend)
+    if kernels in TUNED_KERNELS:
+        return _epilogue(backend, kernels) if kernels in EPILOGUES else _variant(backend, kernels)
+    return (_grouped if kernels.startswith("grouped") else _dense)(backend, kernels.removeprefix("grouped "))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def gemm_arguments(gemm: Gemm, group_tiles: tuple[int, ...] | None = None) -> GemmArguments:
+    """Gaussian operands whose product is of order 1. Each block has its own scale, so that a misplaced one shows.
+
+    `group_tiles` has the tiles of rows of each group; by default they are equal. One more tile is in no group.
+    """
+    keys = iter(jax.random.split(jax.random.key(0), 5))
+    m, k, offsets = gemm.m, gemm.k, None
+    if gemm.groups:
+        tiles = group_tiles or (-(-(k if gemm.groups_along_k else m) // (gemm.groups * GROUP_ROWS)),) * gemm.groups
+        offsets, rows = jnp.asarray(np.cumsum([0, *tiles]) * GROUP_ROWS, jnp.int32), (sum(tiles) + 1) * GROUP_ROWS
+        m, k = (m, rows) if gemm.groups_along_k else (rows, k)
+
+    def operand(shape: tuple[int, ...], dtype: DTypeLike, block: Block) -> QArray:
+        has_group_scales = gemm.groups_along_k and block[1] == WHOLE
+        scales = (shape[0], gemm.groups + 1) if has_group_scales else (*shape[:-2], *scale_shape(shape[-2:], block))
+        scale = 2 ** jax.random.uniform(next(keys), scales, F32, -2, 2) / (128 * gemm.k**0.25)
+        if has_group_scales:
+            scale, block = jnp.repeat(scale, np.array([*tiles, 1]), axis=1), (1, GROUP_ROWS)
+        return QArray((64 * jax.random.normal(next(keys), shape, F32)).astype(dtype), scale, block)
+
+    stack = (gemm.groups,) if gemm.groups and not gemm.groups_along_k else ()
+    a, b = map(operand, ((m, k), (*stack, gemm.n, k)), gemm.dtypes, gemm.blocks)
+    normal = functools.partial(jax.random.normal, next(keys), dtype=gemm.out_dtype)
+    if gemm.epilogue == SwiGLUGradAmax.name:
+        return a, b, offsets, SwiGLUGradAmax(gate_up=normal((m, 2 * gemm.n)))
+    if gemm.epilogue == Accumulate.name:
+        return a, b, offsets, Accumulate(stack=normal((2, m, gemm.n)), index=jnp.ones(1, jnp.int32))
+    return a, b, offsets, SwiGLUAmax() if gemm.epilogue else None
+
+
+def comparable(result: Product, epilogue: FusedEpilogue | None) -> Product:
+    """Divides an epilogue's amax by that of the GEMM's own result, whose rounding alone can move an amax by 2%."""
+    if isinstance(result, tuple) and isinstance(epilogue, SwiGLUAmax | SwiGLUGradAmax):
+        return result[0], result[1] / epilogue.after(result[0], REFERENCE.tensor_amax)[1]
+    return result
+
+
+def cast_matrix(backend: Backend, source: Prologue, dtype: DTypeLike, block: Block, grouped: bool = False) -> Operand:
+    """Both copies, with scales from their own amaxes. If `grouped`, each tile of rows is a group."""
+    spec = QuantSpec(dtype=jnp.dtype(dtype), block=block, pow2=block != PER_TENSOR)
+    cast = Cast(spec=spec, grouped=grouped)
+    if cast.blocks[0] != PER_ROW:
+        return backend.cast(cast, source)
+    scales = [formats.scale_for(amax, dtype, pow2=True) for amax in backend.amax(source, *cast.blocks)]
+    return backend.cast(cast, source, scales=scales)
+
+
+def _normal(rows: int, columns: int, dtype: DTypeLike = BF16) -> Array:
+    """The rows differ in size, so that a misplaced scale shows."""
+    random = np.random.default_rng([rows, columns])
+    return jnp.asarray((random.normal(size=(rows, columns)) * 2.0 ** random.integers(-3, 4, (rows, 1))).astype(dtype))
+
+
+def _gemm(shape: Sequence[int], scales: str, promote: bool, out_dtype: jnp.dtype, a_dtype: jnp.dtype = E4M3) -> Gemm:
+    m, k, n = shape
+    return Gemm(m=m, k=k, n=n, dtypes=(a_dtype, E4M3), blocks=SCALES[scales], promote=promote, out_dtype=out_dtype)
+
+
+def _gemm_case(name: str, gemm: Gemm, tiles: Tiles | None = None, group_tiles: tuple[int, ...] | None = None) -> Case:
+    def run(backend: Backend, a: QArray, b: QArray, offsets: Array | None, epilogue: FusedEpilogue | None) -> Product:
+        return comparable(backend.gemm(gemm, a, b, offsets, epilogue, tiles=tiles), epilogue)
+
+    return Case(name, run, gemm_arguments(gemm, group_tiles), must_call=cublaslt.CALL if tiles == CUBLASLT else "")
+
+
+def _from_a_guess(backend: Backend, source: Prologue, guess: Array) -> Operand:
+    spec = QuantSpec(dtype=E4M3, block=PER_TENSOR, pow2=True, delay=Delay(margin=0, algo="max", rescale=True))
+    return backend.cast(Cast(spec=spec, count=True), source, guess=guess)
+
+
+def _dense(backend: KernelBackend, scales: str) -> Iterator[Case]:
+    (block, weight_block), rows = SCALES[scales], 128 if backend.interpret else 384
+    weight = Plain(_normal(rows, 256, F32))
+    yield Case("the cast of a weight", functools.partial(cast_matrix, dtype=E4M3, block=weight_block), [weight])
+    swiglu = SwiGLU(gate_up=_normal(rows, 256), gate_up_scale=None, channel_scale=None, dtype=BF16)
+    gradient = SwiGLUGrad(forward=swiglu, grad=_normal(rows, 128))
+    yield Case("the cast of SwiGLU's gradient", functools.partial(cast_matrix, dtype=E5M2, block=block), [gradient])
+    if block == PER_TENSOR:
+        yield Case("the cast from a good guess", _from_a_guess, [Plain(swiglu.gate_up), np.float32(512)])
+        yield Case("the second cast", _from_a_guess, [Plain(swiglu.gate_up), np.float32(2)])
+    # On a GPU: wide tiles in clusters, several for each CTA, and more steps of K than there are stages.
+    shape = (128, 256, 256) if backend.interpret else (4096, 640, 4096)
+    yield _gemm_case("the forward GEMM", _gemm(shape, scales, False, BF16, E5M2))
+    yield _gemm_case("the weight's gradient", _gemm(shape, "1D1D" if scales == "block" else scales, True, F32, E5M2))
+    # The rest of the tile lies past the end of each array.
+    yield Case(
+        "the cast of three rows", functools.partial(cast_matrix, dtype=E4M3, block=block), [Plain(_normal(3, 256))]
+    )
+    yield _gemm_case("a product of three rows", _gemm((3, *shape[1:]), scales, False, BF16))
+
+
+def _grouped(backend: KernelBackend, scales: str) -> Iterator[Case]:
+    """Uneven groups, one of them empty, and a last tile of rows that is in none."""
+    block, weight_block = SCALES[scales]
+    tiles, k, n = ((1, 0, 1), 128, 128) if backend.interpret else ((1, 0, 6, 12, 2), 1280, 2048)
+    counts = np.array([[125 if tile % 2 else 128] for tile in range(1, sum(tiles) + 1)] + [[0]], np.int32)
+    starts = np.cumsum(counts, 0, dtype=np.int32) - counts
+    x = Aligned(x=_normal(int(counts.sum()) + 5, k), starts=jnp.asarray(starts), counts=jnp.asarray(counts))
+
+    def cast_weights(backend: Backend, weights: Array) -> Operand:
+        return jax.vmap(lambda w: cast_matrix(backend, Plain(w), E4M3, weight_block))(weights)
+
+    yield Case(
+        "the cast that aligns groups", functools.partial(cast_matrix, dtype=E4M3, block=block, grouped=True), [x]
+    )
+    if block == PER_TENSOR:
+        yield Case("the cast that aligns groups, from a guess", _from_a_guess, [x, np.float32(2)])
+    yield Case("the cast of the groups' weights", cast_weights, [_normal(len(tiles) * n, k, F32).reshape(-1, n, k)])
+    rows = sum(tiles) * GROUP_ROWS
+    for promote in (True,) if scales == "block" else (False, True):
+        gemm = dataclasses.replace(_gemm((rows, k, n), scales, promote, BF16), groups=len(tiles))
+        yield _gemm_case("the GEMM grouped along M", gemm, group_tiles=tiles)
+    gemm = _gemm((k, rows, n), "1D1D" if scales == "block" else scales, True, F32)
+    gemm = dataclasses.replace(gemm, groups=len(tiles), groups_along_k=True)
+    yield _gemm_case("the GEMM grouped along K", gemm, group_tiles=tiles)
+
+
+def _attention(backend: KernelBackend) -> Iterator[Case]:
+    def passes(attention: Attention, backend: Backend, q: Array, dy: Array, *others: Array) -> object:
+        k, v = (xla_attention.cast(x, E4M3, (1, 3)) for x in others)
+        attended = backend.attention(attention, q, k, v, Masks())
+        return attended.out, attended.logsumexp, backend.attention_gradients(attention, attended, k, v, Masks(), dy)
+
+    random, tokens = np.random.default_rng(0), 128 if backend.interpret else 640
+    for width, causal in zip(mosaic_attention.WIDTHS, (False, True), strict=True):
+        arrays = [random.normal(size=(1, tokens, heads, width)).astype(BF16) for heads in (4, 4, 2, 2)]
+        run = functools.partial(passes, Attention(scale=1 / width, causal=causal))
+        # Many probabilities land one step from those of `xla`, and the gradients are sums of bfloat16.
+        yield Case(f"attention with heads of {width}", run, arrays, tolerance=0.03)
+
+
+def _variant_shape(backend: KernelBackend, variant: str, long: bool = False) -> tuple[int, int, int]:
+    """On a GPU: wide tiles in clusters, several for each CTA, and a last chunk of steps that is not whole."""
+    m, k, n = (128, 384, 256) if backend.interpret else (2048, 16384, 2048) if long else (4096, 1408, 4096)
+    return 13 if variant == "few-rows" else m, k, n
+
+
+def _variant(backend: KernelBackend, variant: str) -> Iterator[Case]:
+    def cases(name: str, gemm: Gemm) -> list[Case]:
+        return [_gemm_case(name, gemm, tiles) for tiles in backend.candidates(gemm) if variant_of(tiles) == variant]
+
+    def with_operands(case: Case, change: Callable[[QArray], QArray]) -> Case:
+        return case._replace(arguments=[change(x) if isinstance(x, QArray) else x for x in case.arguments])
+
+    def positive(x: QArray) -> QArray:
+        return dataclasses.replace(
+            x, data=jax.random.uniform(jax.random.key(len(x.data)), x.shape, F32, 1, 2).astype(E4M3)
+        )
+
+    shape = _variant_shape(backend, variant)
+    for scales in SCALES:
+        yield from cases(
+            f"the GEMM with {scales} scales",
+            _gemm(shape, scales, variant != "few-rows", F32 if scales == "1D1D" else BF16),
+        )
+    for case in cases("a long positive sum", _gemm(_variant_shape(backend, variant, long=True), "tensor", True, F32)):
+        yield with_operands(case, positive)._replace(tolerance=1e-3, elementwise=True)  # what promotion allows
+    if variant == "cublaslt":
+        yield from cases("fast accumulation", _gemm(shape, "tensor", False, BF16))
+        for case in cases("scales whose product is subnormal", _gemm(shape, "tensor", True, F32)):
+            yield with_operands(case, lambda x: dataclasses.replace(x, scale=jnp.full_like(x.scale, 2.0**-65)))
+
+
+def _epilogue(backend: KernelBackend, name: str) -> Iterator[Case]:
+    """With the plain mainloop, so that a variant which hangs does not rule the epilogue out."""
+    out_dtype = F32 if name == Accumulate.name else BF16
+    gemm = _gemm(_variant_shape(backend, name), "tensor", name != SwiGLUAmax.name, out_dtype)
+    gemm = dataclasses.replace(gemm, epilogue=name)
+    yield _gemm_case("the GEMM with this epilogue", gemm, backend.candidates(gemm)[0])

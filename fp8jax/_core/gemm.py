@@ -1,0 +1,227 @@
+"""The GEMM as an equation: `a @ b.T`, with the gathers before it and the sums after it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import Recompute
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import partial_eval
+
+from pallas_kernels.blocks import PER_ROW, WHOLE
+from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
+
+from .._backends import xla_grouped
+from .._backends.base import Backend, Product
+from .._backends.mosaic import Mosaic
+from .._backends.select import kernel_backends
+from .._quant.descriptors import Gemm
+from .._quant.qarray import QArray, from_bytes
+from .._quant.recipes import LHS, Recipe, quant_spec
+from .._sharding.collectives import all_reduce_max, gather, reduce, split_axes
+from .._sharding.layout import Dim, Dims, Matrix, Problem, Side, Sizes, Spec, flat, lay_out, most_shards, partition
+from .._sharding.local import Operands, ResultType
+from .._sharding.meshes import explicit_sizes, has_auto_axes, mesh_of
+from .primitive import Equation, local_primitive
+
+gemm_p = local_primitive("fp8jax_gemm")
+GemmOperand = QArray | Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GemmEquation(Equation):
+    """Its matrices are `a`, `b` and the result. A third operand holds the groups' offsets, or an epilogue's arrays.
+
+    FP8 operands are [m, k] and [n, k]. High-precision ones are not transposed, and their labels tell which side is k:
+    "k" in `a` and "j" in `b`. The two letters differ because FSDP shards k in the weight alone.
+    """
+
+    name: str  # "forward", "dgrad" or "wgrad"
+    shape: tuple[int, ...]  # m, k and n over all devices; with groups, as expected on one device
+    recipe: Recipe
+    precision: lax.Precision | None
+    dtype: jnp.dtype
+    groups: int = 0
+    epilogue: str | None = None
+    is_residual: bool = False  # The backward pass keeps its result.
+
+    def __call__(self, a: GemmOperand, b: GemmOperand, batch_rank: int = 0, offsets: Array | None = None) -> Array:
+        more = () if offsets is None else (jnp.expand_dims(offsets, range(len(self.matrices[2].rows.shape))),)
+        return self.bind(gemm_p, batch_rank, a, b, *more)[0]
+
+    def with_amax(self, a: QArray, b: QArray, epilogue: SwiGLUAmax | SwiGLUGradAmax) -> list[Array]:
+        """The result, and the epilogue's amax over all shards."""
+        return dataclasses.replace(self, epilogue=epilogue.name, is_whole=True).bind(gemm_p, 0, a, b, epilogue)
+
+    def added_to(self, a: QArray, b: QArray, stack: Array, index: Array) -> Array:
+        """`stack`, with the result added at `index`."""
+        matrices = (*self.matrices[:2], self.matrices[2].stacked(len(stack)))
+        adding = dataclasses.replace(self, matrices=matrices, epilogue=Accumulate.name, is_whole=True)
+        index = index.reshape((1,) * (len(matrices[2].rows.shape) + 1))
+        return adding.bind(gemm_p, 0, a, b, Accumulate(stack=stack, index=index))[0]
+
+    def fuses(self, a: QArray, b: QArray, epilogue: str) -> bool:
+        """Whether the tuning table has a kernel with this epilogue. That is asked while tracing, not at lowering.
+
+        Each device must hold whole sums, in shapes that XLA will not partition further.
+        """
+        mesh, ((m, k), (n, _)) = mesh_of(a, b), self._along_k
+        if self.request is None or self.request.backend not in ("auto", Mosaic.name) or self.groups:
+            return False
+        if has_auto_axes(mesh) or (mesh.empty and jax.device_count() > 1):
+            return False
+        if any(explicit_sizes(mesh)[axis] > 1 for axis in flat(k.spec) if axis not in flat(k.extra)):
+            return False
+        gemm = self._describe(a, b, m.gathered_size, k.gathered_size, n.gathered_size, self.dtype)
+        backend = kernel_backends(self.request.target)[Mosaic.name]
+        return backend.tuned_tiles(dataclasses.replace(gemm, epilogue=epilogue)) is not None
+
+    @property
+    def results(self) -> object:
+        y = ResultType(self.matrices[2], self.dtype)
+        return y if self.epilogue in (None, Accumulate.name) else (y, ResultType(Matrix(), jnp.float32))
+
+    def with_hints(self, batch_rank: int, operands: Operands) -> tuple[Self, Operands]:
+        """Where the tokens and a weight's columns share an axis, XLA lets the larger array keep it.
+
+        So only one row of the weight is related to the result. The tokens then keep the axis, as FSDP intends.
+        """
+        if self.name == "wgrad":
+            return self, operands
+        weight, m, (n, k) = jax.tree.leaves(operands[1])[0], self._along_k[0].rows, self._along_k[1]
+        row = weight[(slice(None),) * (batch_rank + len(n.shape) * self._contracting[1]) + (0,) * len(k.shape)]
+        labels = self.labels[0], self.labels[1].replace("n", "w"), self.labels[2]
+        hint = jnp.expand_dims(row, range(batch_rank, batch_rank + len(m.shape)))
+        return dataclasses.replace(self, labels=labels), (*operands, hint)
+
+    def partitioned(self, sizes: Sizes, operands: Operands, specs: Sequence[Spec]) -> Self:
+        blocks = [[max(size, 1) for size in x.block] if isinstance(x, QArray) else [1, 1] for x in operands]
+        (m, k), (n, _) = self._along_k
+        sides = [m, k, n]
+        lengths = [blocks[0][0], math.lcm(blocks[0][1], blocks[1][1]), blocks[1][0]]
+        limits = [most_shards(side.shape, length) for side, length in zip(sides, lengths, strict=True)]
+
+        def free_and_contracting(index: int) -> tuple[Spec, Spec]:
+            rank = len(self.matrices[index].rows.shape)
+            rows, cols = specs[index][:rank], specs[index][rank:]
+            return (rows, cols) if self._contracting[index] else (cols, rows)
+
+        def with_lengths(side: Side, dims: Dims) -> Dims:
+            return tuple(Dim(length, dim.axes) for length, dim in zip(side.shape, dims, strict=True))
+
+        # Each dimension is given its limit as its length, so that no axis is chosen that would split a block.
+        a, b = sum(free_and_contracting(0), ()), sum(free_and_contracting(1)[::-1], ())
+        x, w = tuple(map(Dim, limits[0] + limits[1], a)), tuple(map(Dim, limits[1] + limits[2], b))
+        problem = partition(sizes, x, w, 0, len(k.shape), (specs[-1], None))
+        layout = lay_out(
+            sizes, Problem((), *map(with_lengths, sides, problem[1:])), a, b, specs[-1], math.lcm(*lengths)
+        )
+        pairs = zip((layout.x, layout.w.T), self._contracting, strict=True)
+        return dataclasses.replace(self, matrices=(*(matrix if last else matrix.T for matrix, last in pairs), layout.y))
+
+    def run(self, backend: Backend | None, operands: Operands) -> Product:
+        a, b, *more = self._gathered(operands)
+        out, k = self.matrices[2], self._along_k[0].cols
+        over = tuple(axis for axis in split_axes(k.spec) if axis not in flat(k.extra))
+        dtype = self.dtype
+        if self.name == "wgrad" and (over or out.gathered_axes) and dtype.itemsize > 2:
+            dtype = jnp.dtype(self.recipe.reduction_dtype or dtype)
+        # A reduce-scatter splits rows. Making dwᵀ leaves only a shard to transpose, not the whole gradient.
+        is_dense_wgrad = self.name == "wgrad" and backend is not None and not self.groups
+        flipped = is_dense_wgrad and any(out.cols.extra) and not any(out.rows.extra)
+        with jax.named_scope(self.name):
+            y = self._product(backend, *((b, a) if flipped else (a, b)), dtype, *more)
+        # If a scan both stacks and uses a custom call's result, XLA runs the call a second time to fill the stack.
+        if self.is_residual or (self.name == "forward" and backend is not None and backend.name != "xla"):
+            y = lax.optimization_barrier(y)
+        if isinstance(y, tuple):
+            return y[0], all_reduce_max(y[1], out.spec)
+        return (reduce(y, out.T, over).T if flipped else reduce(y, out, over)).astype(self.dtype)
+
+    @property
+    def _contracting(self) -> tuple[int, ...]:
+        """The side of each operand that is k."""
+        return tuple(int(label[1] in "jk") for label in self.labels[:2])
+
+    @property
+    def _along_k(self) -> list[Matrix]:
+        """The operands' matrices, with the contraction last."""
+        return [matrix if last else matrix.T for matrix, last in zip(self.matrices, self._contracting, strict=False)]
+
+    def _gathered(self, operands: Operands) -> list:
+        pair: list = list(operands[:2])
+        residual = {"dgrad": 1, "wgrad": 0}.get(self.name)
+        if residual is not None and self.matrices[residual].gathered_axes:
+            # Without this tie to the gradient, XLA reuses the forward pass's gather, and keeps all of it until now.
+            pair = lax.optimization_barrier(pair)
+        return [*map(gather, pair, self.matrices), *operands[2:]]
+
+    def _describe(self, a: QArray, b: QArray, m: int, k: int, n: int, dtype: jnp.dtype) -> Gemm:
+        groups_along_k = bool(self.groups) and self.name == "wgrad"
+        has_group_scales = groups_along_k and quant_spec(self.recipe, LHS).block[1] == WHOLE
+        return Gemm(
+            m=m,
+            k=k,
+            n=n,
+            dtypes=(a.format, b.format),
+            blocks=(PER_ROW, PER_ROW) if has_group_scales else (a.block, b.block),
+            out_dtype=dtype,
+            promote=self.name not in self.recipe.fast_accumulation or self.precision == lax.Precision.HIGHEST,
+            groups=self.groups,
+            groups_along_k=groups_along_k,
+            epilogue=self.epilogue,
+        )
+
+    def _product(
+        self,
+        backend: Backend | None,
+        a: GemmOperand,
+        b: GemmOperand,
+        dtype: jnp.dtype,
+        third: FusedEpilogue | Array | None = None,
+    ) -> Product:
+        offsets = third[0] if self.groups and isinstance(third, Array) else None
+        if self.groups and self.name != "wgrad":
+            b = jax.tree.map(lambda x: x.reshape(self.groups, -1, x.shape[-1]), b)
+        if backend is None or not isinstance(a, QArray) or not isinstance(b, QArray):
+            return self._high_precision(a, b, dtype, offsets)  # type: ignore[arg-type]
+        epilogue = None if isinstance(third, Array) else third
+        if isinstance(epilogue, Accumulate):
+            stack = epilogue.stack.reshape(self.matrices[2].rows.shape[0], -1, epilogue.stack.shape[1])
+            epilogue = Accumulate(stack=stack, index=epilogue.index.reshape(1))
+        m, k, n = self.shape if self.groups else (*a.shape, b.shape[0])
+        return backend.gemm(self._describe(a, b, m, k, n, dtype), from_bytes(a), from_bytes(b), offsets, epilogue)
+
+    def _high_precision(self, a: Array, b: Array, dtype: jnp.dtype, offsets: Array | None) -> Array:
+        if offsets is None:
+            dims = ((self._contracting[:1], self._contracting[1:]), ((), ()))
+            return lax.dot_general(a, b, dims, self.precision, jnp.promote_types(dtype, a.dtype)).astype(dtype)
+        a, b = (x if last else x.mT for x, last in zip((a, b), self._contracting, strict=True))
+        of_tile = functools.partial(jnp.inner, precision=self.precision, preferred_element_type=jnp.float32)
+        return (xla_grouped.along_k if self.name == "wgrad" else xla_grouped.along_m)(of_tile, a, b, offsets, dtype)
+
+
+def _saved_as_a_dot(
+    policy: Callable[..., object], unknown: Sequence[bool], at_hand: Sequence[bool], eqn: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    """JAX's stock remat policies know matmuls by their primitive, so they are asked about a `dot_general` too."""
+    avals, is_known = [var.aval for var in eqn.invars], not any(unknown)
+    batch, count = tuple(range(eqn.params["batch_rank"])), len(eqn.outvars)
+    dot = {"dimension_numbers": (((len(batch) + 1,), (len(batch),)), (batch, batch)), "precision": None}
+    if is_known:
+        answers = (
+            policy(gemm_p, *avals, **eqn.params),
+            policy(lax.dot_general_p, avals[0], avals[len(avals) // 2], **dot),
+        )
+        if any(answer and answer is not Recompute for answer in answers):
+            return eqn, None, [False] * count, [False] * count, []
+    residuals = [var for var, has in zip(eqn.invars, at_hand, strict=True) if isinstance(var, Var) and not has]
+    return eqn if is_known else None, eqn, [not is_known] * count, [True] * count, residuals
+
+
+partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = _saved_as_a_dot

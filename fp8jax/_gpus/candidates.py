@@ -1,0 +1,114 @@
+"""The ways in which the Mosaic backend can run one GEMM. Only a measured tuning table picks any but the first."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from pallas_kernels.blocks import SCALE_BLOCK
+from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.plans import FEW_ROWS, TILE, GemmScales, Tiles, whole_tiles_of
+
+from .._quant import formats
+from .._quant.descriptors import Gemm
+
+CUBLASLT = Tiles(mainloop="cublaslt")
+EPILOGUES = (SwiGLUAmax.name, SwiGLUGradAmax.name, Accumulate.name)
+_TAKE_EPILOGUES = ("plain", "split-2", "pingpong")
+_PIPELINE_BYTES = 192 * 1024
+_OVERLAPPED_STEPS = 2  # more would spill
+_NARROW_TILE_COST = 0.6  # of a wide tile's time: half the work, with more traffic for each operation
+
+
+def mosaic_candidates(gemm: Gemm, sms: int) -> list[Tiles]:
+    """The default comes first. The list is empty if the GEMM's epilogue cannot be fused."""
+    if gemm.groups:
+        return _grouped(gemm)
+    plain = _plain(gemm, sms)
+    candidates = plain + [tiles for variant in VARIANTS.values() for tiles in variant(gemm, plain)]
+    if gemm.epilogue is None:
+        return candidates
+    return [tiles for tiles in candidates if variant_of(tiles) in _TAKE_EPILOGUES] if _takes_epilogue(gemm) else []
+
+
+def variant_of(tiles: Tiles) -> str:
+    """The name in `VARIANTS`, or "plain"."""
+    if tiles.rows == FEW_ROWS:
+        return "few-rows"
+    return f"split-{tiles.interval}" if tiles.mainloop == "split" else tiles.mainloop
+
+
+def first_of_each_variant(candidates: list[Tiles]) -> list[Tiles]:
+    firsts: dict[str, Tiles] = {}
+    for tiles in candidates:
+        firsts.setdefault(variant_of(tiles), tiles)
+    return list(firsts.values())
+
+
+def _stages(rows: int, columns: int) -> int:
+    return _PIPELINE_BYTES // ((rows + columns) * SCALE_BLOCK)
+
+
+def _fitting(gemm: Gemm, orders: tuple[tuple[int, int], ...]) -> list[Tiles]:
+    """Wide and then narrow tiles, in each `(cluster, group)` of `orders` that divides the padded result."""
+    return [
+        Tiles(columns=columns, stages=_stages(TILE, columns), cluster=cluster, group=group)
+        for columns in (2 * TILE, TILE)
+        for cluster, group in orders
+        if whole_tiles_of(gemm.n) % columns == 0 and whole_tiles_of(gemm.m) % (TILE * cluster) == 0
+    ]
+
+
+def _plain(gemm: Gemm, sms: int) -> list[Tiles]:
+    def waves(tiles: Tiles) -> float:
+        count = whole_tiles_of(gemm.m) // TILE * (whole_tiles_of(gemm.n) // tiles.columns)
+        return -(-count // sms) * (_NARROW_TILE_COST if tiles.columns == TILE else 1)
+
+    return sorted(_fitting(gemm, ((2, 8), (2, 4), (2, 16), (1, 16))), key=waves)
+
+
+def _grouped(gemm: Gemm) -> list[Tiles]:
+    """A cluster shares its loads of `b`. Along m, two tiles of rows may belong to groups with different `b`."""
+    return _fitting(gemm, ((2, 8), (1, 8), (1, 16)) if gemm.groups_along_k else ((1, 8), (1, 4), (1, 16)))
+
+
+def _takes_epilogue(gemm: Gemm) -> bool:
+    """Padding would cost the pass that the epilogue saves."""
+    if gemm.epilogue == Accumulate.name:
+        return gemm.out_dtype == jnp.float32 and gemm.m % TILE == gemm.n % TILE == 0
+    return gemm.scales is GemmScales.TENSOR and gemm.n % (TILE * (2 if gemm.epilogue == SwiGLUAmax.name else 1)) == 0
+
+
+def _split(interval: int, gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
+    fits = gemm.promote and not gemm.scales.along_k
+    return [dataclasses.replace(plain[0], mainloop="split", interval=interval)] if fits else []
+
+
+def _pingpong(gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
+    return [dataclasses.replace(plain[0], mainloop="pingpong")] if gemm.promote else []
+
+
+def _overlapped(gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
+    narrow = next(tiles for tiles in plain if tiles.columns == TILE)
+    return [dataclasses.replace(narrow, mainloop="overlapped", interval=_OVERLAPPED_STEPS)] if gemm.promote else []
+
+
+def _few_rows(gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
+    """Decoding is bound by reading `b`, and narrow tiles let every SM read its share."""
+    widths = (32, 64, 128) if gemm.m <= FEW_ROWS else ()
+    return [Tiles(rows=FEW_ROWS, columns=n, stages=_stages(FEW_ROWS, n), cluster=1, group=1) for n in widths]
+
+
+def _cublaslt(gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
+    return [CUBLASLT] if gemm.scales is GemmScales.TENSOR and formats.E4M3 in gemm.dtypes else []
+
+
+VARIANTS: dict[str, Callable[[Gemm, list[Tiles]], list[Tiles]]] = {
+    **{f"split-{interval}": functools.partial(_split, interval) for interval in (2, 4, 8)},
+    "pingpong": _pingpong,
+    "overlapped": _overlapped,
+    "few-rows": _few_rows,
+    "cublaslt": _cublaslt,
+}
+"""Each function gives a variant's candidates for a dense GEMM, from the candidates of the plain mainloop."""

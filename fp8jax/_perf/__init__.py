@@ -1,0 +1,1 @@
+"""Timing kernels on a GPU, and entering the fastest into a tuning table."""

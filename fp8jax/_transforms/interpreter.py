@@ -1,0 +1,135 @@
+"""Running a jaxpr again, with a transform's own rule for each equation. `autocast` and `accumulate` both use it."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from .walker import carry_of
+
+Value = TypeVar("Value")
+State = TypeVar("State")
+Body = Callable[[Jaxpr | ClosedJaxpr, Sequence[Array]], Sequence[Array]]
+"""Runs a jaxpr that an equation calls, on its inputs. It must be hashable, so that JAX can cache its trace."""
+
+StatefulBody = Callable[[Jaxpr | ClosedJaxpr, Sequence[Array], State, Array | int], tuple[list[Array | None], State]]
+"""The same with state, and the index of a scan's trip. It may drop an output by giving None."""
+
+
+def evaluate(
+    jaxpr: Jaxpr | ClosedJaxpr,
+    inputs: Sequence[Value],
+    rule: Callable[[int, JaxprEqn, list[Value]], Sequence[Value]],
+    consts: Sequence[Value] = (),
+) -> list[Value]:
+    """The outputs, where `rule(index, equation, operands)` gives the results of each equation."""
+    consts, jaxpr = consts or getattr(jaxpr, "consts", ()), open_jaxpr(jaxpr)
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *inputs), strict=True))
+    last_use = {x: i for i, eqn in enumerate(jaxpr.eqns) for x in eqn.invars if not isinstance(x, Literal)}
+    last_use |= {x: -1 for x in jaxpr.outvars if not isinstance(x, Literal)}
+
+    def read(atoms: Sequence) -> list[Value]:
+        return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
+
+    for index, eqn in enumerate(jaxpr.eqns):
+        # What the rule traces keeps the equation's source line, named scope and mesh.
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+            values |= zip(eqn.outvars, rule(index, eqn, read(eqn.invars)), strict=True)
+        for x in eqn.invars:  # Outside jit, this frees memory.
+            if not isinstance(x, Literal) and last_use[x] == index:
+                values.pop(x, None)
+    return read(jaxpr.outvars)
+
+
+def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[return-value]
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[object], **changed: object) -> list[Array]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changed))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def call(eqn: JaxprEqn, operands: Sequence[Array], bodies: Mapping[Hashable, Body], **changed: object) -> list[Array]:
+    """A call or a loop with other bodies, keyed as `Visit.bodies` is. An operand's dtype may have changed."""
+    params = eqn.params
+    if eqn.primitive.name == "shard_map":  # Its body can be traced only inside it.
+        mapped = jax.shard_map(
+            lambda *inputs: tuple(bodies["jaxpr"](params["jaxpr"], inputs)),
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )
+        return list(mapped(*operands))
+
+    def retraced(key: Hashable, jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
+        avals: list = [var.aval for var in open_jaxpr(jaxpr).invars]
+        for i in range(-len(avals), 0) if key != "cond_jaxpr" else ():  # A body's inputs are the last of the operands.
+            if isinstance(operands[i], jax.Array) and operands[i].dtype != avals[i].dtype:
+                avals[i] = avals[i].update(dtype=operands[i].dtype)
+        closed = jax.make_jaxpr(_run, static_argnums=(0, 1))(bodies[key], jaxpr, *avals)
+        return closed if hasattr(jaxpr, "consts") else closed.jaxpr
+
+    if eqn.primitive.name == "cond":
+        return bind(eqn, operands, branches=tuple(retraced(*branch) for branch in enumerate(params["branches"])))
+    return bind(eqn, operands, **{str(key): retraced(key, params[str(key)]) for key in bodies}, **changed)
+
+
+def takes_state(eqn: JaxprEqn) -> bool:
+    """Whether `call_with_state` can run this equation."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "jit":  # It is inlined, which would lose its shardings.
+        return not any(
+            isinstance(x, jax.sharding.Sharding) for x in (*params["in_shardings"], *params["out_shardings"])
+        )
+    return name == "remat2" or (name == "scan" and params["length"] > 0)
+
+
+def call_with_state(
+    eqn: JaxprEqn, operands: list[Array], state: State, body: StatefulBody[State]
+) -> tuple[list[Array | None], State]:
+    """A call or a scan with more operands, the pytree `state`. A scan carries it from trip to trip."""
+    name, params = eqn.primitive.name, eqn.params
+    run = functools.partial(body, params["jaxpr"])
+    if name == "jit":
+        return run(operands, state, 0)
+    if name == "scan":
+        carry = carry_of(eqn)
+
+        def trip(carried: tuple[list, State], inputs: tuple[Array, list[Array]]) -> tuple[tuple[list, State], list]:
+            outputs, state = run([*operands[: carry.start], *carried[0], *inputs[1]], carried[1], inputs[0])
+            return (outputs[: len(carry)], state), outputs[len(carry) :]
+
+        start = operands[carry.start : carry.stop], state
+        inputs = jnp.arange(params["length"], dtype=jnp.int32), operands[carry.stop :]
+        (carried, state), ys = lax.scan(trip, start, inputs, reverse=params["reverse"], unroll=params["unroll"])
+        return [*carried, *ys], state
+
+    closed, results = jax.make_jaxpr(lambda operands, state: run(operands, state, 0), return_shape=True)(
+        operands, state
+    )
+    # The equation can hold no constants, so those of an inlined jit become operands too.
+    more, count = [*jax.tree.leaves(state), *map(jnp.asarray, closed.consts)], len(closed.consts)
+    jaxpr = closed.jaxpr
+    if count:
+        jaxpr = jax.make_jaxpr(lambda xs: jax.core.eval_jaxpr(closed.jaxpr, xs[-count:], *xs[:-count]))(
+            [*operands, *more]
+        ).jaxpr
+    barriers = (
+        params["prevent_cse"] if isinstance(params["prevent_cse"], tuple) else (params["prevent_cse"],) * len(operands)
+    )
+    leaves = bind(eqn, [*operands, *more], jaxpr=jaxpr, prevent_cse=barriers + (False,) * len(more))
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+
+def _run(body: Body, jaxpr: Jaxpr | ClosedJaxpr, *inputs: Array) -> Sequence[Array]:
+    """JAX caches this function's traces, so layers that share a jitted function go on sharing it."""
+    return body(jaxpr, inputs)
