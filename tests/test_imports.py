@@ -58,6 +58,8 @@ def test_a_folder_of_the_library_imports_only_those_before_it():
 
 def test_the_folders_of_the_trainer_form_no_circle():
     def folder(module):
+        if module == "fp8jax_train.config.load":  # It reads stored runs and models, so it stands above their folders.
+            return module
         return module.split(".")[1] if module.startswith("fp8jax_train.") else None
 
     graph = {}

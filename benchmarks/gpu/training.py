@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from fp8jax._backends.gemm_search import attempt
+from fp8jax._backends.check import attempt
 from fp8jax._perf.timing import seconds_each
 from train.config import Config, DataConfig, GuardConfig, ModelConfig, PrecisionConfig
 from train.data.batch import Batch

@@ -5,7 +5,7 @@ It is float32 [..., 3, width], with a row each for lhs, rhs and gradient. A row 
 - the history, newest first, as biased exponents: small whole numbers, so `old + (new - old)` is exact;
 - the largest exponent since the last entry, the steps since then, and the steps that make an entry;
 - a bin for each exponent, and four counters. These are all that a tally holds. In the state they are zero, except
-  for the last bin, which no amax marks. It holds the seal: the square of the newest entry.
+  for the last bin, which no amax marks. It holds the seal: `e × (e + 1)`, for the newest entry `e`.
 
 Autodiff adds cotangents, and tallies are right to add: sums and means keep the highest occupied bin.
 
@@ -108,7 +108,7 @@ def advance(array: Array, tally: Array) -> Array:
     due, history = (seen > 0) & (steps >= interval), _intact_history(array)
     history = jnp.where(due, jnp.concatenate([pending, history[..., :-1]], axis=-1), history)
     history = jnp.where((_bins(tally) < 0).any(-1, keepdims=True), 0, history)  # Noise was added to the tally.
-    rest = jnp.zeros_like(rest).at[..., _SEAL].set(history[..., 0] ** 2)
+    rest = jnp.zeros_like(rest).at[..., _SEAL].set(_seal_of(history[..., 0]))
     return jnp.concatenate([history, jnp.where(due, 0, pending), jnp.where(due, 0, steps), interval, rest], axis=-1)
 
 
@@ -118,8 +118,13 @@ def resized(array: Array, length: int, interval: int) -> Array:
     kept = min(old, length)
     history = jnp.pad(_intact_history(array)[..., :kept], [*[(0, 0)] * (array.ndim - 1), (0, length - kept)])
     clock = array[..., old : old + 2] * min(length, 1)
-    rest = jnp.zeros_like(array[..., old + _CLOCK :]).at[..., _SEAL].set(history[..., :1].sum(-1) ** 2)
+    rest = array[..., old + _CLOCK :]
     return jnp.concatenate([history, clock, jnp.full_like(clock[..., :1], interval), rest], axis=-1)
+
+
+def _seal_of(newest: Array) -> Array:
+    """Scaling or clipping both the entry and its seal never gives another such pair."""
+    return newest * (newest + 1)
 
 
 def _intact_history(array: Array) -> Array:
@@ -127,7 +132,7 @@ def _intact_history(array: Array) -> Array:
     history = array[..., : history_len(array)]
     newest, seal = history[..., :1], array[..., _SEAL, None]
     is_whole = (history == jnp.round(history)) & (history >= 0) & (history <= _TOP_EXPONENT)
-    return jnp.where(is_whole & ((seal == 0) | (seal == newest**2)), history, 0)
+    return jnp.where(is_whole & ((seal == 0) | (seal == _seal_of(newest))), history, 0)
 
 
 def _bins(tally: Array) -> Array:

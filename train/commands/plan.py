@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
+from fp8jax._gpus.speedup import gains_from_fp8
 from pallas_kernels.gpus import GPUS
 
 from ..config import Config, choice
@@ -117,8 +118,6 @@ def _column(config: Config, shape: MeshShape, gpu: str, use_compiler: bool) -> d
 
 
 def _gaining_layers(config: Config, shape: MeshShape) -> dict[str, bool]:
-    from fp8jax._backends.call import gains_from_fp8
-
     return {name.rpartition("/")[2]: gains_from_fp8(*gemm) for name, gemm in device_gemms(config, shape).items()}
 
 

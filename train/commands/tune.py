@@ -9,7 +9,7 @@ from ..config.load import load_config
 from ..console import say
 from ..errors import UserError
 from ..files import typed_path
-from ..models.families import family_of
+from ..models.layers.projections import MLP_PROJECTIONS
 from ..run.footprint import device_gemms
 from .options import Overrides
 
@@ -96,6 +96,5 @@ def layer_shapes(config: Config, device_count: int) -> list[Shape]:
     """What one device multiplies in a block."""
     from ..parallel.mesh import mesh_shape
 
-    gemms, routed = device_gemms(config, mesh_shape(config, device_count)), family_of(config.model).routed
-    experts = config.model.experts // config.mesh.expert
-    return [(*shape, experts) if name in routed else shape for name, shape in gemms.items()]
+    gemms, experts = device_gemms(config, mesh_shape(config, device_count)), config.model.experts // config.mesh.expert
+    return [(*shape, experts) if experts and name in MLP_PROJECTIONS else shape for name, shape in gemms.items()]

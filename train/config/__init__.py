@@ -268,9 +268,8 @@ def _check_experts(config: Config) -> None:
         raise UserError(f"mesh.expert={parallel} does not divide model.experts={model.experts}.")
     if model.experts * model.layers > _MAX_EXPERTS:
         raise UserError(f"model.experts × model.layers is past the limit of {_MAX_EXPERTS:,}.")
-    clashes = {"precision.fp8_residuals": precision.fp8_residuals, "precision.smooth_swiglu": precision.smooth_swiglu}
-    if found := [key for key, is_set in clashes.items() if is_set]:
-        raise UserError(f"model.experts does not go with {', '.join(found)}.")
+    if precision.smooth_swiglu:
+        raise UserError("model.experts does not go with precision.smooth_swiglu.")
 
 
 def _check_lora(config: Config) -> None:

@@ -272,7 +272,7 @@ def test_a_table_from_another_gpu_is_ignored_with_one_warning(tmp_path):
 def test_tiles_that_no_kernel_offers_are_not_used(tmp_path):
     default = tiles_used()
     load(tmp_path, FORMAT_1 | {"tiles": {"triton tensor fast 4096x2048x1024": {"columns": 384, "stages": 0}}})
-    with pytest.warns(UserWarning, match="Ignoring 'triton tensor fast 4096x2048x1024'.*128×384"):
+    with pytest.warns(UserWarning, match="Ignoring 'triton tensor fast 4096x2048x1024 float32'.*128×384"):
         assert tiles_used() == default
 
 

@@ -6,6 +6,7 @@ stock model, not converted, in float32.
 
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
+from tests.cases import matrix
 from tests.fp8jax.models import assert_quantized, built, initialized, newest_amax, quick_jit, recorded
 from tests.fp8jax.passes import RECIPES, explicit_mesh
 from tests.oracle import gaussian
@@ -119,9 +121,21 @@ each_model = pytest.mark.parametrize("make", [nnx_model, linen_model])
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
-@each_model
-@each_recipe
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@matrix(
+    make=[nnx_model, linen_model],
+    recipe=RECIPES,
+    transform=TRANSFORMS,
+    ci=[
+        # The default recipe, and the one with state, meet every transform in both APIs.
+        *itertools.product([nnx_model, linen_model], ["current", "delayed"], TRANSFORMS),
+        (nnx_model, "rowwise", "vmap"),
+        (linen_model, "rowwise", "auto_mesh"),
+        (nnx_model, "block", "explicit_mesh"),
+        (linen_model, "block", "scan"),
+        (nnx_model, "mxfp8", "shard_map"),
+        (linen_model, "mxfp8", "remat"),
+    ],
+)
 def test_results_gradients_and_state(make, recipe, transform):
     *results, scales = run(make, transform, recipe)
     plain = transform if transform in (*STACKED, "microbatches") else "grad"

@@ -186,7 +186,7 @@ class Doubled(nnx.Linear):
         (lambda: nnx.LoRA(8, 2, 8, rngs=nnx.Rngs(0)), "holds lora_a, lora_b outside any stock layer"),
         (lambda: nnx.Embed(8, 8, rngs=nnx.Rngs(0)), "holds embedding outside any stock layer"),
         (lambda: nnx.ConvTranspose(8, 8, 3, rngs=nnx.Rngs(0)), "holds kernel outside any stock layer"),
-        (Bare, "__call__ multiplies with a bare dot"),
+        (Bare, "holds w outside any stock layer"),
         (Table, "holds positions outside any stock layer"),
         (lambda: linear(Rewritten), "Rewritten.__call__ does not go through super().__call__"),
         (lambda: linear(dot_general=functools.partial(jax.lax.dot_general)), "has its own dot_general"),

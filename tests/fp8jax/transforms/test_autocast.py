@@ -173,10 +173,10 @@ def test_what_is_left_alone_is_exact_and_has_its_reason():
     assert list(dict.fromkeys(reasons(autocast(fn), *args))) == [
         None,
         "activation × activation",
-        "it asks for precision HIGHEST",
+        "asks for Precision.HIGHEST; to convert it, name it in include=",
         "a table that is also gathered from",
         "a contraction of 1, shorter than 16",
-        "integers",
+        "multiplies integers, and only real floats of 16 bits or more are quantized",
         "inside a custom_vjp",
         "inside a Pallas kernel",
         "inside custom_linear_solve",

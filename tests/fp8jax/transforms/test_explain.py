@@ -22,7 +22,8 @@ def test_a_row_for_each_matmul_also_from_a_cached_trace():
     for _ in range(2):
         ours, plain = fp8jax.explain(fn, *shapes((3, 8, 16), (16, 4)))
         dtypes = ("float8_e4m3fn", "float8_e4m3fn", "bfloat16")
-        assert ours == Row((8, 16, 4), 1, dtypes, "block", "xla", "the kernels need an NVIDIA GPU, not cpu", True)
+        why = "the kernels need an NVIDIA GPU, not cpu"
+        assert ours == Row((8, 16, 4), 1, dtypes, "block", "xla", why, too_small=True, trips=3, in_fp8=True)
         assert (plain.shape, plain.recipe) == ((8, 4, 16), None)
 
 

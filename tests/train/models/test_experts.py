@@ -57,6 +57,13 @@ def test_a_run_over_four_devices_of_experts_follows_one_device_and_resumes_on_it
     assert spread[0]["health"]["blocks/0/mlp/down"]["input"]["amax"] > 0
 
 
+def test_fp8_residuals_leave_the_experts_forward_pass_as_it_is():
+    (plain, _), (stashed, _) = (steps(1, f"precision.fp8_residuals={choice}") for choice in ("false", "true"))
+    assert stashed[0].loss == pytest.approx(plain[0].loss, rel=1e-6)
+    assert stashed[0].grad_norm != plain[0].grad_norm
+    assert stashed[0].grad_norm == pytest.approx(plain[0].grad_norm, rel=0.02)
+
+
 def test_the_balance_loss_evens_the_loads_and_stays_out_of_the_logged_loss():
     keys = ("precision.recipe=bf16", "optim.microbatches=2", "model.experts=8")
     (free, _), (evened, _) = (steps(1, *keys, f"optim.balance_loss={weight}") for weight in (0, 10))

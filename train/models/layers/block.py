@@ -84,16 +84,16 @@ class Block(nnx.Module):
 
 def _make_mlp(config: Config, layer: LayerConfig, **options: Any) -> SwiGLU | MoE:
     model, precision, experts = config.model, config.precision, layer.experts
-    options |= {"norm": True, "epsilon": model.norm_epsilon, "activation": layer.activation}
+    options |= {
+        "norm": True,
+        "epsilon": model.norm_epsilon,
+        "zero_centered": model.zero_centered,
+        "activation": layer.activation,
+        "fp8_residuals": precision.fp8_residuals and options["recipe"].uses_fp8,
+    }
     if experts is None:
-        return SwiGLU(
-            model.width,
-            layer.mlp_width,
-            zero_centered=model.zero_centered,
-            fp8_residuals=precision.fp8_residuals and options["recipe"].uses_fp8,
-            smooth=precision.smooth_swiglu and options["recipe"].uses_fp8,
-            **options,
-        )
+        smooth = precision.smooth_swiglu and options["recipe"].uses_fp8
+        return SwiGLU(model.width, layer.mlp_width, smooth=smooth, **options)
     options |= {"renormalize": experts.renormalize, "router_init": functools.partial(normal, std=INIT_STD, spec=P())}
     mlp = MoE(model.width, layer.mlp_width, experts.count, experts.top_k, **options)
     for name, spec in _EXPERT_SPECS.items():

@@ -61,8 +61,7 @@ def _projection(rows: jax.Array, head: Head) -> Callable[[jax.Array], tuple[jax.
     prepared = fp8jax.prepare(rows.T, head.recipe, backend=head.backend)
 
     def product(hidden: jax.Array, rows: jax.Array) -> jax.Array:
-        weight = fp8jax.Prepared(rows.T, prepared.copies, prepared.recipe, prepared.spec)
-        return fp8jax.matmul(hidden, weight, recipe=head.recipe, backend=head.backend)
+        return fp8jax.matmul(hidden, prepared.with_weight(rows.T), recipe=head.recipe, backend=head.backend)
 
     return lambda hidden: jax.vjp(product, hidden, rows)
 
