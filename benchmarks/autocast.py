@@ -20,6 +20,7 @@ import fp8jax
 from benchmarks import einsum_llama, traffic
 from benchmarks.gpu.sizes import LLAMA_8B, Llama
 from benchmarks.record import record
+from fp8jax._perf import hlo
 from pallas_kernels import h100
 
 Form = tuple[Callable[[Any, Array], Array], Any]  # a block as a function of its weights, and their shapes
@@ -53,13 +54,13 @@ def compiled_with_fsdp(block: Callable[..., Array], weights: Any, shape: tuple[i
     return step.lower(weights, x, x).compile({"xla_gpu_enable_triton_gemm": False}).as_text() or ""
 
 
-def summary(hlo: str) -> dict[str, Any]:
-    kernels = list(traffic.kernels(hlo))
-    gathers = [i.shape for i in traffic.instructions(hlo) if re.fullmatch("all-gather(-done)?", i.opcode)]
+def summary(text: str) -> dict[str, Any]:
+    kernels = list(traffic.kernels(text))
+    gathers = [i.shape for i in hlo.instructions(text) if re.fullmatch("all-gather(-done)?", i.opcode)]
     arrays = [array for shape in gathers for array in re.findall(r"\w+\[[\d,]*\]", shape)]
     return {
         "our_gemms": sum(kernel.name.startswith("fp8_gemm") for kernel in kernels),
-        "large_gathers": sorted({array.split("[")[0] for array in arrays if traffic.array_bytes(array) > 2**17}),
+        "large_gathers": sorted({array.split("[")[0] for array in arrays if hlo.array_bytes(array) > 2**17}),
         "bytes_outside_gemms": sum(kernel.read + kernel.written for kernel in kernels if kernel.kind == "other"),
     }
 

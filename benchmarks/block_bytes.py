@@ -30,7 +30,7 @@ FUSED = "current+epilogues"
 # What a measured table would hold if both fused kernels won.
 _EPILOGUES = (
     "mosaic tensor fast 16384x4096x28672 bfloat16 swiglu-amax",
-    "mosaic tensor promoted 16384x4096x14336 bfloat16 swiglu-grad-amax",
+    "mosaic tensor fast 16384x4096x14336 bfloat16 swiglu-grad-amax",
 )
 
 

@@ -9,8 +9,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import traffic
-
 BATCH, SEQUENCE, WIDTH, HEADS, KV_HEADS, HEAD_WIDTH, MLP_WIDTH = 4, 4096, 4096, 32, 8, 128, 14336
 
 
@@ -75,8 +73,7 @@ def record(recipe: str) -> dict[str, Any]:
 
     block: Any = _KeepsText(lowered_block(recipe))
     sass = [(re.sub(r"_mosaic_gpu.*", "", binary.name), instructions(binary.sass)) for binary in h100.binaries(block)]
-    launches = [(kernel.name, kernel.read, kernel.written) for kernel in traffic.kernels(block.text)]
-    return {"jax": jax.__version__, "sass": sorted(sass), "launches": launches}
+    return {"jax": jax.__version__, "sass": sorted(sass), "hlo": block.text}
 
 
 if __name__ == "__main__":

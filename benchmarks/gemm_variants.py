@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from benchmarks.record import record
 from fp8jax._backends.cases import E4M3, F32, SCALES, TUNED_KERNELS, gemm_arguments
 from fp8jax._backends.mosaic import Mosaic
-from fp8jax._gpus.candidates import EPILOGUES, first_of_each_variant, variant_of
+from fp8jax._gpus.candidates import EPILOGUES, variant_of
 from fp8jax._quant.descriptors import Gemm
 from pallas_kernels import h100
 from pallas_kernels.epilogues import Accumulate, SwiGLUAmax
@@ -51,10 +51,12 @@ def binaries(name: str) -> Iterator[tuple[str, h100.Binary]]:
                 blocks=blocks,
                 out_dtype=F32 if name == Accumulate.name else jnp.dtype(out_dtype),
                 promote=name not in ("few-rows", SwiGLUAmax.name),
+                may_split=True,
                 epilogue=epilogue,
             )
             offered, arguments = BACKEND.candidates(gemm), jax.eval_shape(functools.partial(gemm_arguments, gemm))
-            for tiles in first_of_each_variant(offered) if epilogue else [x for x in offered if variant_of(x) == name]:
+            firsts = {variant_of(tiles): tiles for tiles in reversed(offered)}.values()
+            for tiles in firsts if epilogue else [x for x in offered if variant_of(x) == name]:
                 (binary,) = h100.binaries(h100.lower(functools.partial(BACKEND.gemm, gemm, tiles=tiles), *arguments))
                 yield f"{scales} {m}x{k}x{n}, {tiles}", binary
 

@@ -142,7 +142,15 @@ def measure(names: list[str], small: bool, seconds: float) -> tuple[dict[str, An
             print(f"{name}: {outcome['status']}, {outcome['seconds']} s", *outcome["output"], sep="\n    ", flush=True)
         path = Path(folder) / TABLE
         table = path.read_text() if path.exists() else None
-    return outcomes, {name: work | targets.rates(work) for name, work in works.items()}, table
+    return outcomes, {name: work | targets.rates(work) | estimates(work) for name, work in works.items()}, table
+
+
+def estimates(work: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """By the rates from before this report."""
+    from pallas_kernels.cost import Work, total_seconds
+
+    programs = {who: {Work.parse(text): n for text, n in of.items()} for who, of in work.get("programs", {}).items()}
+    return {"estimated_seconds": {who: total_seconds(program) for who, program in programs.items() if program}}
 
 
 def show(works: targets.Works, figures: list[targets.Figure], small: bool) -> None:
@@ -155,6 +163,9 @@ def show(works: targets.Works, figures: list[targets.Figure], small: bool) -> No
         unit, rate = ("TFLOP/s", "tflops_per_second") if "flops" in work else ("TB/s", "terabytes_per_second")
         if rate in work:
             print(f"{name} ({unit}):", "; ".join(f"{who} {value:.4g}" for who, value in work[rate].items()))
+        if estimated := work.get("estimated_seconds"):
+            pairs = (f"{who} {work['seconds'][who] * 1e3:.4g}, {time * 1e3:.4g}" for who, time in estimated.items())
+            print(f"{name} (ms measured, estimated):", "; ".join(pairs))
     print("\nAt a tiny size: these show that the report works, and nothing about speed." if small else "")
     for figure in figures:
         goal = f">= {figure.at_least}" if figure.at_least else f"<= {figure.at_most}" if figure.at_most else ""
@@ -187,13 +198,13 @@ def main() -> int:
         report = {"format": FORMAT_VERSION, "small": options.small, **machine, "figures": judged}
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(json.dumps(report | {"works": works, "pieces": outcomes}, indent=1) + "\n")
-        print(f"Wrote {out}.")
+        print(f"Wrote {out}. To fit the cost model to it, run: python -m benchmarks.rates {out} --write")
         if table:
             from fp8jax._gpus.tuning import default_path
 
             path = out.with_name(default_path(json.loads(table)["device_kind"]).name)
             path.write_text(table)
-            print(f"Wrote {path}. To ship it, move it to fp8jax/_backends/.")
+            print(f"Wrote {path}. To ship it, move it to fp8jax/_gpus/.")
     spared = [(name, "out of time") for name in IF_THERE_IS_TIME if whole]
     statuses = [(name, outcome["status"]) for name, outcome in outcomes.items()]
     return int(any(status not in ("ok", "skipped") and (name, status) not in spared for name, status in statuses))

@@ -11,6 +11,7 @@ import collections
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -19,6 +20,8 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from benchmarks import traffic
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ("current", "delayed", "rowwise", "block")
@@ -45,7 +48,10 @@ def record_of(side: str, recipe: str, keep: Path | None) -> Record:
             # An empty cache, so that no tuning table changes the kernels.
             environment = os.environ | {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": scratch}
             subprocess.run(command, cwd=ROOT, env=environment, check=True)  # type: ignore[arg-type]
-        return json.loads(path.read_text())
+        record = json.loads(path.read_text())
+    # A GEMM's name also says how it sums, which the SASS shows anyway.
+    kernels = traffic.kernels(re.sub(r"(fp8_gemm\w*?)_(fast|promoted|split)", r"\1", record["hlo"]))
+    return record | {"launches": [(kernel.name, kernel.read, kernel.written) for kernel in kernels]}
 
 
 def differences(old: Record, new: Record) -> Iterator[str]:

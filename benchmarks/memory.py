@@ -17,10 +17,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 import fp8jax
-from benchmarks import traffic
 from benchmarks.block_bytes import one_block
 from benchmarks.record import record
-from fp8jax_train.commands.plan import compile_step, peak_bytes
+from fp8jax._perf import hlo
+from fp8jax._perf.estimate import peak_bytes
+from fp8jax_train.commands.plan import compile_step
 from fp8jax_train.config.load import load_config
 from fp8jax_train.models.costs import active_weights, weight_count
 from fp8jax_train.models.layers.attention import causal_attention
@@ -78,9 +79,7 @@ def compiled_figures(name: str, devices: int, *keys: str) -> dict[str, Any]:
     config = load_config(name, keys)
     compiled = compile_step(config, devices)
     found, formula = peak_bytes(compiled), training_memory(config, mesh_shape(config, devices)).peak
-    gathers = [
-        i for i in traffic.instructions(compiled.as_text() or "") if re.fullmatch("all-gather(-done)?", i.opcode)
-    ]
+    gathers = [i for i in hlo.instructions(compiled.as_text() or "") if re.fullmatch("all-gather(-done)?", i.opcode)]
     return {
         "peak_gb": round(found / 1e9, 2),
         "formula_gb": round(formula / 1e9, 2),

@@ -10,10 +10,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks import traffic
 from benchmarks.record import record
-from benchmarks.traffic import Instruction
-from fp8jax_train.commands.plan import compile_step, peak_bytes
+from fp8jax._perf import hlo
+from fp8jax._perf.estimate import peak_bytes
+from fp8jax._perf.hlo import Instruction
+from fp8jax_train.commands.plan import compile_step
 from fp8jax_train.config.load import load_config
 from fp8jax_train.models.costs import kernel_weights
 from pallas_kernels import h100
@@ -21,6 +22,10 @@ from pallas_kernels import h100
 DEVICES = 8
 _SMALL = 1 << 20  # Bytes. An amax or a norm's gradient is not worth hiding.
 _COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
+
+
+def _bodies(text: str) -> dict[str, list[Instruction]]:
+    return {name: list(body.values()) for name, body in hlo.computations(text).items()}
 
 
 def _called(instruction: Instruction, bodies: dict[str, list[Instruction]]) -> list[Instruction]:
@@ -41,9 +46,9 @@ def _is_gemm(instruction: Instruction) -> bool:
     return instruction.opcode == "custom-call" and instruction.label.startswith("fp8_gemm")
 
 
-def gemms(hlo: str) -> Iterator[tuple[str, bool]]:
+def gemms(text: str) -> Iterator[tuple[str, bool]]:
     """Each FP8 GEMM in the order of the schedule, and whether a weight or its gradient travels meanwhile."""
-    bodies = traffic.computations(hlo)
+    bodies = _bodies(text)
     fused = {name for body in bodies.values() for each in body for name in re.findall(r"calls=%([\w.-]+)", each.rest)}
     for body in (body for name, body in bodies.items() if name not in fused):
         under_way: set[str] = set()
@@ -56,10 +61,10 @@ def gemms(hlo: str) -> Iterator[tuple[str, bool]]:
                 yield re.findall("forward|dgrad|wgrad", instruction.rest)[-1], bool(under_way)
 
 
-def wire_bytes(hlo: str) -> int:
+def wire_bytes(text: str) -> int:
     """What one layer of a scanned model gathers and sums, counted as whole arrays."""
-    bodies = traffic.computations(hlo)
-    loops = [bodies[name] for name in set(re.findall(r"body=%([\w.-]+)", hlo))]
+    bodies = _bodies(text)
+    loops = [bodies[name] for name in set(re.findall(r"body=%([\w.-]+)", text))]
     sizes = (_whole_bytes(instruction, body, bodies) for body in loops for instruction in body)
     return sum(size for size in sizes if size > _SMALL)
 
@@ -67,11 +72,11 @@ def wire_bytes(hlo: str) -> int:
 def measure(*keys: str) -> dict[str, Any]:
     config = load_config("llama3-8b", keys)
     compiled = compile_step(config, DEVICES)
-    found = list(gemms(hlo := compiled.as_text() or ""))
+    found = list(gemms(text := compiled.as_text() or ""))
     return {
         "gemms": len(found),
         "overlapped": [name for name, overlaps in found if overlaps],
-        "wire_bytes_per_weight": round(wire_bytes(hlo) / (kernel_weights(config.model) / config.model.layers), 2),
+        "wire_bytes_per_weight": round(wire_bytes(text) / (kernel_weights(config.model) / config.model.layers), 2),
         "peak_gb": round(peak_bytes(compiled) / 1e9, 2),
     }
 

@@ -10,6 +10,8 @@ from ._ops.einsum import einsum
 from ._ops.matmul import dot_general, matmul
 from ._ops.prepare import prepare
 from ._ops.ragged_dot import ragged_dot, ragged_dot_general
+from ._perf.estimate import estimate
+from ._perf.tune import tune
 from ._quant.formats import E4M3, E5M2
 from ._quant.operand import Prepared
 from ._quant.qarray import QArray, quantize
@@ -55,6 +57,7 @@ __all__ = [
     "dot_general",
     "dot_product_attention",
     "einsum",
+    "estimate",
     "explain",
     "get_recipe",
     "health",
@@ -66,6 +69,7 @@ __all__ = [
     "ragged_dot",
     "ragged_dot_general",
     "remat_policy",
+    "tune",
     "update_state",
 ]
 

@@ -1,38 +1,99 @@
-"""How long a kernel takes on an H100."""
+"""The cost model: how long a kernel takes, and how long a sequence of kernels does.
 
+`estimate`, `explain`, `plan`, the choice of tiles and the hints to XLA's scheduler all read it.
+"""
+
+import collections
+import dataclasses
 import math
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from .gpus import H100_RATES as RATES
-from .plans import GemmScales
+from .gpus import H100_RATES, Rate
+from .plans import TILE, CastPlan, GemmPlan, GemmScales
+from .prologues import Prologue, SwiGLUGrad
 
-_BLOCK_FLOPS = {GemmScales.BLOCK_1D2D: RATES.block_1d2d_flops, GemmScales.BLOCK_1D1D: RATES.block_1d1d_flops}
+Rates = Mapping[str, Rate]
+CONSTANTS = ("launch", "pause")
+ATTRIBUTE = "fp8jax_work"
+"""The attribute by which one of our kernels states its `Work` in a compiled program."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Work:
+    """What one launch of a kernel does. With FLOPs, `kind` names a rate of FLOPs, and without, a rate of bytes."""
+
+    kind: str
+    flops: float = 0
+    bytes: float = 0
+    efficiency: float = 1  # the share of its rate that a GEMM's tiles let it reach
+
+    def seconds(self, rates: Rates = H100_RATES) -> float:
+        if not self.flops:
+            return rates["launch"].value + self.bytes / rates[self.kind].value
+        multiplying = self.flops / self.efficiency / rates[self.kind].value
+        return rates["launch"].value + max(multiplying, self.bytes / rates["amax"].value)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.flops:.6g}:{self.bytes:.6g}:{self.efficiency:.4g}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        kind, flops, moved, efficiency = text.split(":")
+        return cls(kind=kind, flops=float(flops), bytes=float(moved), efficiency=float(efficiency))
+
+
+def seconds_by_work(program: Mapping[Work, float], rates: Rates = H100_RATES) -> dict[Work, float]:
+    """The time that each kernel takes in all, if the program launches it so many times.
+
+    Tensor cores run at the GPU's power limit. Memory-bound kernels stay below it, and the GEMMs after them run faster.
+    """
+    alone = {work: count * work.seconds(rates) for work, count in program.items()}
+    multiplying = sum(seconds for work, seconds in alone.items() if work.flops)
+    moving = sum(alone.values()) - multiplying
+    speed = 1 + rates["pause"].value * moving / (moving + multiplying or 1)
+    return {work: seconds / speed if work.flops else seconds for work, seconds in alone.items()}
+
+
+def total_seconds(program: Mapping[Work, float] | Iterable[Work], rates: Rates = H100_RATES) -> float:
+    return sum(seconds_by_work(collections.Counter(program), rates).values())
 
 
 def nbytes(arrays: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
-def cast_seconds(moved_bytes: float) -> float:
-    return RATES.launch_seconds + moved_bytes / RATES.bytes_per_second
+def sums_of(plan: GemmPlan) -> str:
+    """How a GEMM sums, as its kernel's name says."""
+    return "fast" if not plan.promote else "split" if plan.tiles.mainloop == "split" else "promoted"
 
 
-def gemm_seconds(flops: float, moved_bytes: float, scales: GemmScales, promote: bool) -> float:
-    rate = _BLOCK_FLOPS.get(scales, RATES.promoted_flops if promote else RATES.fast_flops)
-    return max(RATES.launch_seconds + flops / rate, cast_seconds(moved_bytes))
+def gemm_work(plan: GemmPlan, m: int, k: int, n: int, sms: int, count: int = 1) -> Work:
+    """Of one launch of our Mosaic kernel for `count` products. It takes whole waves of one tile for each SM."""
+    tiles, blocks = plan.tiles, {GemmScales.BLOCK_1D2D: "block", GemmScales.BLOCK_1D1D: "block wgrad"}
+    waves = -(-count * -(-m // tiles.rows) * -(-n // tiles.columns) // sms)
+    # Narrow tiles load more for each operation, which costs time once they fill the GPU.
+    slowdown = 2 * H100_RATES["narrow tile"].value if tiles.columns <= TILE and waves > 1 else 1
+    return Work(
+        kind=blocks.get(plan.scales) or sums_of(plan),
+        flops=2 * count * m * k * n,
+        bytes=count * ((m + n) * k + m * n * plan.out_dtype.itemsize),
+        efficiency=count * m * n / (waves * sms * tiles.rows * tiles.columns * slowdown),
+    )
 
 
-def attention_seconds(flops: float) -> float:
-    return RATES.launch_seconds + flops / RATES.attention_flops
+def cast_work(plan: CastPlan, prologue: Prologue, moved_bytes: float) -> Work:
+    kind = "gradient cast" if isinstance(prologue, SwiGLUGrad) else "counting cast" if plan.count else "cast"
+    return Work(kind="amax" if plan.dtype is None else kind, bytes=moved_bytes)
 
 
-def declared(seconds: float) -> AbstractContextManager[Any]:
-    """Tells XLA's latency-hiding scheduler how long the kernel launched inside it takes, in nanoseconds.
+def declared(work: Work) -> AbstractContextManager[Any]:
+    """States the work of the kernel that is launched inside it, for `estimate` and XLA's latency-hiding scheduler.
 
-    A `pl.CostEstimate` does not reach that scheduler.
+    A `pl.CostEstimate` reaches neither.
     """
-    return set_xla_metadata(latency_metadata=round(seconds * 1e9))
+    return set_xla_metadata(latency_metadata=round(work.seconds() * 1e9), **{ATTRIBUTE: str(work)})

@@ -86,9 +86,13 @@ def available() -> bool:
     return has_plugin and _tool("ptxas") is not None
 
 
-@functools.cache  # Devices of two topologies cannot be mixed, so each count is made once.
 def devices(count: int = 1, *, b200: bool = False) -> tuple[jax.Device, ...]:
     """Devices to compile for, eight to a host: H100s, or B200s. Nothing can run on them."""
+    return _devices(count, b200)
+
+
+@functools.cache  # Devices of two topologies cannot be mixed, so each count is made once.
+def _devices(count: int, b200: bool) -> tuple[jax.Device, ...]:
     if not 1 <= count <= MAX_DEVICES:
         raise ValueError(f"Can compile for 1 to {MAX_DEVICES} H100s, not {count}.")
     if not available():

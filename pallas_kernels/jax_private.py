@@ -132,6 +132,21 @@ def kernel_in_place(
     return launch
 
 
+def first_published(key: str, value: str | None) -> str:
+    """The first value that any host gave for `key`. With None, it waits for another host's. One host gets its own."""
+    from jax._src.distributed import global_state
+
+    if (store := global_state.client) is None:
+        return value or ""
+    if value is not None:
+        try:
+            store.key_value_set(key, value)
+        except jax.errors.JaxRuntimeError as error:
+            if "ALREADY_EXISTS" not in str(error):
+                raise
+    return store.blocking_key_value_get(key, 2**31 - 1)  # A host that dies ends all the others anyway.
+
+
 def has_cudnn() -> bool:
     """Whether its attention can be compiled. From JAX 0.12 on, that takes a real GPU."""
     from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version

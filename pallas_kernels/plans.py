@@ -62,6 +62,7 @@ class GemmPlan(NamedTuple):
     promote: bool  # always, with scales along K
     out_dtype: jnp.dtype
     tiles: Tiles
+    grouped_rows: int = 0  # how many of the buffer's rows are expected to be in a group; it serves only estimates
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ FORMAT = 2
 
 Json = dict[str, Any]
 
+_FAST = "precision.fast_accumulation"
 _DATA_KEYS = ("data.path", "data.val_path", "data.tokenizer", "data.text_field")
 
 # Never edit an entry of either table: stored runs rely on them. A new config key needs no entry, unless its default
@@ -34,7 +35,11 @@ def run_record(stored: Json) -> Json:
     record = dict(stored)
     if record["format"] == 1:
         defaults = _FORMAT_1_DEFAULTS | (_FORMAT_1_LORA if record["config"].get("lora.rank") else {})
+        defaults |= {"precision.tune": "off"}
         record.pop("tokenizing", None)
+        if record["config"].get(_FAST) is None:  # That stood for the recipe's own choice, which has since changed.
+            record["config"] = record["config"] | {_FAST: ["forward"]}
+            defaults |= {_FAST: ["forward"]}
         # Until the run is seen to get its tokens from today's rules, "format_1_tokens" holds its fingerprint.
         record |= {"format": FORMAT, "defaults": defaults, "format_1_tokens": record.pop("data", None)}
     defaults = flatten(Config()) | record.get("defaults", {})

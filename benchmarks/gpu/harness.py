@@ -11,7 +11,7 @@ from fp8jax._backends.check import attempt
 from fp8jax._backends.kernels import KernelBackend
 from fp8jax._backends.select import kernel_backends
 from fp8jax._gpus.target import Target
-from fp8jax._perf.search import compile_untuned
+from fp8jax._perf.program import program_of
 from fp8jax._perf.timing import seconds_each
 
 Result = tuple[str, dict[str, Any]]
@@ -68,7 +68,18 @@ def side_by_side(works: dict[str, Work], small: bool, round_seconds: float = 0.0
 def warm(lowered: Iterable[Any]) -> None:
     """Mosaic GPU compiles a kernel once in a process, so this takes most of the compiling out of a piece's turn."""
     with ThreadPoolExecutor(_COMPILER_THREADS) as threads:
-        list(threads.map(compile_untuned, lowered))
+        # Autotuning would use the GPU.
+        list(
+            threads.map(
+                lambda low: isinstance(low, str) or attempt(low.compile, {"xla_gpu_autotune_level": 0}), lowered
+            )
+        )
+
+
+def kernels_of(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """What the cost model needs of a program, for the report to keep. Empty if that is not all of its time."""
+    program = attempt(program_of, compiled.as_text()) if jax.default_backend() == "gpu" else ""
+    return {} if isinstance(program, str) or program.untimed else {str(work): n for work, n in program.launches.items()}
 
 
 def _lower(contender: Contender) -> jax.stages.Lowered:
@@ -97,7 +108,9 @@ def _measure(work: Work, compiled: dict[Any, Any], round_seconds: float) -> dict
     }
     runnable = {name: call for name, call in calls.items() if not isinstance(call, str)}
     rounds = 5 if round_seconds else 1
-    return {"seconds": seconds_each(runnable, rounds=rounds, round_seconds=round_seconds), "notes": notes}
+    seconds = seconds_each(runnable, rounds=rounds, round_seconds=round_seconds)
+    programs = {name: kernels_of(compiled[work.contenders[name]]) for name in runnable}
+    return {"seconds": seconds, "programs": programs, "notes": notes}
 
 
 def gaussians(*shapes: tuple[int, ...], dtype: Any = "bfloat16") -> list[jax.Array]:

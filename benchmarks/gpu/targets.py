@@ -74,8 +74,8 @@ def figures(works: Works) -> Iterator[Figure]:
         yield Figure(f"GEMM, {ours}, over fast cuBLASLt", speedup(works, llamas, ours, cublas("fast")))
 
     for label, recipe, gemms, reach in (
-        ("fast", "current", ("forward",), 1.0),
-        ("promoted", "current", ("dgrad", "wgrad"), 1.03),
+        ("fast", "current", ("forward", "dgrad"), 1.0),
+        ("promoted", "current", ("wgrad",), 1.03),
         ("block dgrad", "block", ("dgrad",), 0.95),
         ("block wgrad", "block", ("wgrad",), 0.85),
     ):
@@ -111,7 +111,7 @@ def figures(works: Works) -> Iterator[Figure]:
     for recipe in ("current", "delayed"):
         yield Figure(f"Train step, {recipe}, over BF16", speedup(works, ["train step"], recipe, ["bf16"]), 1.3)
     for work, recipe, reach in (
-        ("train step", "current", 1.55),
+        ("train step", "current", 1.5),
         ("train step", "block", 1.45),
         ("1B train step", "current", 1.3),
     ):

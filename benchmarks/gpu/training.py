@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from fp8jax._backends.check import attempt
+from fp8jax._perf.estimate import peak_bytes
 from fp8jax._perf.timing import seconds_each
 from train.config import Config, DataConfig, GuardConfig, ModelConfig, PrecisionConfig
 from train.data.batch import Batch
@@ -14,7 +15,7 @@ from train.parallel.mesh import make_mesh
 from train.run.step import abstract_step, initial_state
 
 from . import sizes
-from .harness import Result, warm
+from .harness import Result, kernels_of, warm
 from .profile import profile
 
 # BF16 compiles to about 8 GB a block at 32,768 tokens, which sets the depth of every run. An allocator that grows
@@ -71,13 +72,12 @@ def step(small: bool, recipe: str, watched: bool = False, model: str = "8B", tun
         seconds = seconds_each({name: one_step}, rounds=1 if small else 3, round_seconds=0 if small else 1.2)
         if not np.isfinite(jax.device_get(losses)).all():
             raise FloatingPointError(f"The loss is not finite: {jax.device_get(losses)}")
-        memory = compiled.memory_analysis()
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         yield (
             work,
             {
                 "seconds": seconds,
-                "compiled_peak_bytes": {name: held + memory.temp_size_in_bytes},
+                "programs": {name: kernels_of(compiled)},
+                "compiled_peak_bytes": {name: peak_bytes(compiled)},
                 "real_peak_bytes": {name: (device.memory_stats() or {}).get("peak_bytes_in_use")},
                 "last_loss": {name: float(losses[-1])},
                 "blocks": config.model.layers,

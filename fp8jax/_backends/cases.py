@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, Tiles
-from pallas_kernels.prologues import Aligned, Plain, Prologue, SwiGLU, SwiGLUGrad
+from pallas_kernels.prologues import Aligned, Plain, Prologue, RMSNorm, SwiGLU, SwiGLUGrad
 
 from .._gpus.candidates import CUBLASLT, EPILOGUES, VARIANTS, variant_of
 from .._quant import formats
@@ -120,7 +120,8 @@ def _normal(rows: int, columns: int, dtype: DTypeLike = BF16) -> Array:
 
 def _gemm(shape: Sequence[int], scales: str, promote: bool, out_dtype: jnp.dtype, a_dtype: jnp.dtype = E4M3) -> Gemm:
     m, k, n = shape
-    return Gemm(m=m, k=k, n=n, dtypes=(a_dtype, E4M3), blocks=SCALES[scales], promote=promote, out_dtype=out_dtype)
+    dtypes, blocks = (a_dtype, E4M3), SCALES[scales]
+    return Gemm(m=m, k=k, n=n, dtypes=dtypes, blocks=blocks, out_dtype=out_dtype, promote=promote, may_split=promote)
 
 
 def _gemm_case(name: str, gemm: Gemm, tiles: Tiles | None = None, group_tiles: tuple[int, ...] | None = None) -> Case:
@@ -136,24 +137,34 @@ def _from_a_guess(backend: Backend, source: Prologue, guess: Array) -> Operand:
 
 
 def _dense(backend: KernelBackend, scales: str) -> Iterator[Case]:
-    (block, weight_block), rows = SCALES[scales], 128 if backend.interpret else 384
-    weight = Plain(_normal(rows, 256, F32))
-    yield Case("the cast of a weight", functools.partial(cast_matrix, dtype=E4M3, block=weight_block), [weight])
-    swiglu = SwiGLU(gate_up=_normal(rows, 256), gate_up_scale=None, channel_scale=None, dtype=BF16)
-    gradient = SwiGLUGrad(forward=swiglu, grad=_normal(rows, 128))
-    yield Case("the cast of SwiGLU's gradient", functools.partial(cast_matrix, dtype=E5M2, block=block), [gradient])
+    # On a GPU a cast has more tiles than one CTA reduces, or than the second cast has CTAs, and a last row of tiles
+    # that is not whole. A weight has few tiles. The rest of a tile of three rows lies past the end of each array.
+    (block, weight_block), (rows, width) = SCALES[scales], (128, 128) if backend.interpret else (4200, 2048)
+    swiglu = SwiGLU(gate_up=_normal(rows, 2 * width), gate_up_scale=None, channel_scale=None, dtype=BF16)
+    sources: dict[str, tuple[Prologue, DTypeLike, Block]] = {
+        "a weight": (Plain(_normal(128 if backend.interpret else 384, 256, F32)), E4M3, weight_block),
+        "SwiGLU's gradient": (SwiGLUGrad(forward=swiglu, grad=_normal(rows, width)), E5M2, block),
+        "three rows": (Plain(_normal(3, 256)), E4M3, block),
+    }
+    if not backend.interpret:
+        norm = RMSNorm(x=_normal(rows, width), gain=_normal(1, width, F32), inv_rms=_normal(rows, 1, F32))
+        sources["a norm"] = norm, E4M3, block
+        sources["GeGLU"] = dataclasses.replace(swiglu, gelu=True), E4M3, block
+    for name, (source, dtype, of_source) in sources.items():
+        yield Case(f"the cast of {name}", functools.partial(cast_matrix, dtype=dtype, block=of_source), [source])
     if block == PER_TENSOR:
-        yield Case("the cast from a good guess", _from_a_guess, [Plain(swiglu.gate_up), np.float32(512)])
-        yield Case("the second cast", _from_a_guess, [Plain(swiglu.gate_up), np.float32(2)])
-    # On a GPU: wide tiles in clusters, several for each CTA, and more steps of K than there are stages.
-    shape = (128, 256, 256) if backend.interpret else (4096, 640, 4096)
+        # The tiles' statistics take more than one vector.
+        x = Plain(swiglu.gate_up if backend.interpret else jnp.tile(swiglu.gate_up, (4, 1)))
+        yield Case("the cast from a good guess", _from_a_guess, [x, np.float32(512)])
+        yield Case("the second cast", _from_a_guess, [x, np.float32(2)])
+    # On a GPU: wide tiles in clusters, several for each CTA, in bands of which the last is not whole, and more steps of
+    # K than there are stages. Then narrow tiles with no cluster.
+    shape = (128, 256, 256) if backend.interpret else (4352, 1408, 4096)
     yield _gemm_case("the forward GEMM", _gemm(shape, scales, False, BF16, E5M2))
     yield _gemm_case("the weight's gradient", _gemm(shape, "1D1D" if scales == "block" else scales, True, F32, E5M2))
-    # The rest of the tile lies past the end of each array.
-    yield Case(
-        "the cast of three rows", functools.partial(cast_matrix, dtype=E4M3, block=block), [Plain(_normal(3, 256))]
-    )
     yield _gemm_case("a product of three rows", _gemm((3, *shape[1:]), scales, False, BF16))
+    if not backend.interpret:
+        yield _gemm_case("a GEMM with narrow tiles", _gemm((4200, 1408, 1152), scales, True, BF16))
 
 
 def _grouped(backend: KernelBackend, scales: str) -> Iterator[Case]:
@@ -198,7 +209,7 @@ def _attention(backend: KernelBackend) -> Iterator[Case]:
 
 def _variant_shape(backend: KernelBackend, variant: str, long: bool = False) -> tuple[int, int, int]:
     """On a GPU: wide tiles in clusters, several for each CTA, and a last chunk of steps that is not whole."""
-    m, k, n = (128, 384, 256) if backend.interpret else (2048, 16384, 2048) if long else (4096, 1408, 4096)
+    m, k, n = (128, 384, 256) if backend.interpret else (2048, 16384, 2048) if long else (4096, 2432, 4096)
     return 13 if variant == "few-rows" else m, k, n
 
 
@@ -221,7 +232,8 @@ def _variant(backend: KernelBackend, variant: str) -> Iterator[Case]:
             _gemm(shape, scales, variant != "few-rows", F32 if scales == "1D1D" else BF16),
         )
     for case in cases("a long positive sum", _gemm(_variant_shape(backend, variant, long=True), "tensor", True, F32)):
-        yield with_operands(case, positive)._replace(tolerance=1e-3, elementwise=True)  # what promotion allows
+        # By the model of the accumulator, this sum loses 0.05% if it is promoted, 0.6% if split, and 20% if neither.
+        yield with_operands(case, positive)._replace(tolerance=0.02 if "split" in variant else 2e-3, elementwise=True)
     if variant == "cublaslt":
         yield from cases("fast accumulation", _gemm(shape, "tensor", False, BF16))
         for case in cases("scales whose product is subnormal", _gemm(shape, "tensor", True, F32)):

@@ -2,11 +2,8 @@
 
 import functools
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 import jax
@@ -16,12 +13,10 @@ from jax import Array
 
 from .._quant import formats
 from .cases import REFERENCE, Case, cases_of
+from .child import Child, ChildError, failure_of
 from .kernels import KernelBackend
-from .mosaic import Mosaic
 
 Result = TypeVar("Result")
-SECONDS = 120
-_WRONG = 3  # the exit status of a child process that found a fault
 
 
 @functools.cache
@@ -37,19 +32,15 @@ def fault_of(backend: KernelBackend, kernels: str) -> str | None:
     return fault and f"{kernels}: {fault}"
 
 
-def faults_in_child_processes(names: Iterable[str], seconds: float = SECONDS) -> dict[str, str]:
-    """`fault_of` the Mosaic backend on the default device, by name. A hang or a crash is a fault too."""
-    paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(paths)}
+def faults_in_child_processes(backend: KernelBackend, names: Iterable[str]) -> dict[str, str]:
+    """`fault_of` each kind of kernel, each in its own process and all at once. A hang or a crash is a fault too."""
 
     def run(name: str) -> tuple[str, str | None]:
-        try:
-            done = subprocess.run(_command(name), env=environment, capture_output=True, text=True, timeout=seconds)
-        except subprocess.TimeoutExpired:
-            return name, f"{name}: did not finish in {seconds:g} s"
-        last = (done.stdout if done.returncode == _WRONG else done.stderr).strip().rpartition("\n")[2][:300]
-        crash = f"{name}: crashed with status {done.returncode}: {last}"
-        return name, {0: None, _WRONG: last}.get(done.returncode, crash)
+        with Child(jax.local_devices()[0]) as child:
+            try:
+                return name, child.call(fault_of, backend, name)
+            except ChildError as error:
+                return name, f"{name}: {error}"
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return {name: fault for name, fault in threads.map(run, names) if fault}
@@ -66,8 +57,7 @@ def attempt(action: Callable[..., Result], *arguments: object) -> Result | str:
     try:
         return action(*arguments)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        return f"failed: {type(error).__name__}: {first_line[:500]}"
+        return failure_of(error)
 
 
 def _fault_in(backend: KernelBackend, case: Case) -> str | None:
@@ -89,14 +79,3 @@ def _errors(actual: object, expected: object, elementwise: bool) -> Array:
         return jnp.sqrt(jnp.sum((a - b) ** 2) / jnp.maximum(jnp.sum(b**2), formats.MIN_SCALE))
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(error, actual, expected)))
-
-
-def _command(name: str) -> list[str]:
-    return [sys.executable, "-c", f"from {__name__} import _child; _child()", name]
-
-
-def _child() -> None:
-    device = jax.local_devices()[0]
-    if fault := fault_of(Mosaic(interpret=device.platform == "cpu", device_kind=device.device_kind), sys.argv[1]):
-        print(fault)
-        sys.exit(_WRONG)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -12,11 +13,13 @@ from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, TILE, CastPlan, Cas
 from pallas_kernels.prologues import Aligned, Plain, Prologue, RMSNorm, SwiGLU, SwiGLUGrad
 
 from .._gpus import tuning
+from .._gpus.candidates import CUBLASLT
 from .._quant import formats
 from .._quant.blocks import spread
 from .._quant.descriptors import Cast, Gemm
 from .._quant.operand import Operand
 from .._quant.qarray import QArray
+from . import cublaslt
 from .base import Backend, Request
 
 _BLOCKS = (PER_TENSOR, PER_ROW, BLOCK_1X128, BLOCK_128X128)
@@ -67,8 +70,12 @@ class KernelBackend(Backend):
             amaxes.append(of_rows[: source.shape[side]])
         return amaxes
 
+    def worth_timing(self, gemm: Gemm) -> list[Tiles]:
+        """The candidates that the tuner tries."""
+        return self.candidates(gemm)
+
     def tuned_tiles(self, gemm: Gemm) -> Tiles | None:
-        return tuning.tuned_tiles(tuning.gemm_key(self.name, gemm), self.candidates(gemm), self.device_kind)
+        return tuning.tuned_tiles(self, gemm)
 
     def _cast_with(self, cast: Cast, source: Prologue, scales: Sequence[Array]) -> Operand:
         plan = plan_of(cast, PER_TENSOR if cast.blocks[0] == PER_TENSOR else PER_ROW)
@@ -90,13 +97,16 @@ class KernelBackend(Backend):
         return operand_of(results, cast, source, scales)
 
     def _product(self, gemm: Gemm, a: QArray, b: QArray, offsets: Array | None, tiles: Tiles | None) -> Array:
+        if (plan := self._gemm_plan(gemm, tiles)).tiles == CUBLASLT:
+            default = functools.partial(self._product, gemm, offsets=None, tiles=self.candidates(gemm)[0])
+            return cublaslt.product(gemm, a, b, default)
         data = self._pad_rows(pad_to_tiles(a.data, 1)), pad_to_tiles(b.data, 0, 1)
-        y = self.launch_gemm(*data, *gemm_scales(gemm.scales, a, b), plan=self._gemm_plan(gemm, tiles))
+        y = self.launch_gemm(*data, *gemm_scales(gemm.scales, a, b), plan=plan)
         return y[: gemm.m, : gemm.n]
 
     def _gemm_plan(self, gemm: Gemm, tiles: Tiles | None) -> GemmPlan:
         tiles = tiles or self.tuned_tiles(gemm) or self.candidates(gemm)[0]
-        return GemmPlan(scales=gemm.scales, promote=gemm.promote, out_dtype=gemm.out_dtype, tiles=tiles)
+        return gemm.plan(tiles)
 
     def _pad_rows(self, x: Array) -> Array:
         """Pads to a number of rows that the kernels can read."""

@@ -1,7 +1,6 @@
 """The backend on our Mosaic GPU kernels. They are imported when first used, since older releases of JAX cannot."""
 
 import dataclasses
-import functools
 import math
 from typing import ClassVar, TypedDict
 
@@ -14,14 +13,14 @@ from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUGradAmax
 from pallas_kernels.plans import TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
 from pallas_kernels.prologues import Prologue, round_to
 
-from .._gpus.candidates import CUBLASLT, mosaic_candidates
+from .._gpus.candidates import mosaic_candidates, worth_timing
 from .._gpus.target import compute_capability, sm_count
 from .._quant import formats
 from .._quant.descriptors import Cast, Gemm
 from .._quant.launches import sum_rows
 from .._quant.operand import Operand
 from .._quant.qarray import QArray
-from . import cublaslt, mosaic_attention
+from . import mosaic_attention
 from .base import AllReduce, Product
 from .kernels import KernelBackend, gemm_scales, operand_of, pad_to_tiles, plan_of
 from .xla_attention import Attended, Attention, AttentionGradients, Masks
@@ -49,6 +48,9 @@ class Mosaic(KernelBackend):
 
     def candidates(self, gemm: Gemm) -> list[Tiles]:
         return mosaic_candidates(gemm, self._machine["sms"])
+
+    def worth_timing(self, gemm: Gemm) -> list[Tiles]:
+        return worth_timing(gemm, self.candidates(gemm), self._machine["sms"])
 
     def launch_cast(self, source: Prologue, scales: dict[int, Array], plan: CastPlan) -> CastResults:
         from pallas_kernels.mosaic.quantize import quantize
@@ -129,13 +131,9 @@ class Mosaic(KernelBackend):
         return dataclasses.replace(copies, amax=summary.amax.reshape(()), counts=counts)
 
     def _product(self, gemm: Gemm, a: QArray, b: QArray, offsets: Array | None, tiles: Tiles | None) -> Array:
-        plan = self._gemm_plan(gemm, tiles)
-        if offsets is not None:
-            return (self._along_k if gemm.groups_along_k else self._along_m)(plan, a, b, offsets)
-        if plan.tiles == CUBLASLT:
-            default = functools.partial(self._product, gemm, offsets=None, tiles=self.candidates(gemm)[0])
-            return cublaslt.product(gemm, a, b, default)
-        return super()._product(gemm, a, b, None, plan.tiles)
+        if offsets is None:
+            return super()._product(gemm, a, b, None, tiles)
+        return (self._along_k if gemm.groups_along_k else self._along_m)(self._gemm_plan(gemm, tiles), a, b, offsets)
 
     def _along_m(self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array) -> Array:
         from pallas_kernels.mosaic.grouped_gemm import along_m

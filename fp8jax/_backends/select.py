@@ -11,7 +11,7 @@ from .._gpus import tuning
 from .._gpus.target import Target
 from .._gpus.tuning import warn_once
 from .._quant.formats import E5M2, HOPPER_DTYPES
-from . import blackwell, check
+from . import blackwell, first_use
 from .base import Backend, Request
 from .kernels import KernelBackend
 from .mosaic import Mosaic
@@ -70,6 +70,14 @@ def choose_and_warn(request: Request) -> Backend:
     return backend
 
 
+def check_ahead(request: Request) -> None:
+    """Runs this host's checks for the request now, without yet settling which backend all hosts use."""
+    if request.backend == "auto" and request.target.platform == "gpu":
+        for backend in kernel_backends(request.target).values():
+            if not (backend.why_not(request) or first_use.own_fault(backend, request.kernels)):
+                return
+
+
 def emulation(backend: Backend, target: Target, operands: Sequence[tuple[DTypeLike, Block]]) -> str | None:
     """Why a GEMM of operands with these dtypes and scale blocks stays off the FP8 tensor cores, if it does."""
     if target.platform != "gpu" or not target.has_fp8:
@@ -95,7 +103,7 @@ def _fault(backend: Backend, request: Request) -> str | None:
     """Checks the kernels against `xla` before their first use, if the GPU is really here."""
     if not isinstance(backend, KernelBackend) or not request.target.is_present:
         return None
-    if fault := check.fault_of(backend, request.kernels):
+    if fault := first_use.agreed_fault(backend, request.kernels):
         warn_once(f"fp8jax does not use its {backend.name} kernels here: {fault}")
     return fault
 

@@ -10,6 +10,7 @@ from pallas_kernels.blocks import PER_TENSOR
 from pallas_kernels.plans import TILE, CastPlan, CastResults, GemmPlan, Redo, Tiles
 from pallas_kernels.prologues import Prologue
 
+from .._gpus.candidates import VARIANTS
 from .._gpus.target import compute_capability
 from .._quant import formats
 from .._quant.descriptors import Cast, Gemm
@@ -37,7 +38,7 @@ class Triton(KernelBackend):
         candidates = [
             Tiles(columns=TILE, stages=count, cluster=1, group=group) for count in stages for group in (8, 16)
         ]
-        return [] if gemm.epilogue else candidates
+        return [] if gemm.epilogue else candidates + VARIANTS["cublaslt"](gemm, candidates)
 
     def launch_cast(
         self, source: Prologue, scales: dict[int, Array], plan: CastPlan, redo: Redo | None = None

@@ -13,7 +13,7 @@ from jax.ad_checkpoint import Recompute
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
 
-from pallas_kernels.blocks import PER_ROW, WHOLE
+from pallas_kernels.blocks import PER_ROW, SCALE_BLOCK, WHOLE
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
 
 from .._backends import xla_grouped
@@ -22,7 +22,7 @@ from .._backends.mosaic import Mosaic
 from .._backends.select import kernel_backends
 from .._quant.descriptors import Gemm
 from .._quant.qarray import QArray, from_bytes
-from .._quant.recipes import LHS, Recipe, quant_spec
+from .._quant.recipes import LHS, Recipe, promote_every, quant_spec
 from .._sharding.collectives import all_reduce_max, gather, reduce, split_axes
 from .._sharding.layout import Dim, Dims, Matrix, Problem, Side, Sizes, Spec, flat, lay_out, most_shards, partition
 from .._sharding.local import Operands, ResultType
@@ -171,10 +171,12 @@ class GemmEquation(Equation):
             dtypes=(a.format, b.format),
             blocks=(PER_ROW, PER_ROW) if has_group_scales else (a.block, b.block),
             out_dtype=dtype,
-            promote=self.name not in self.recipe.fast_accumulation or self.precision == lax.Precision.HIGHEST,
+            promote=True,
             groups=self.groups,
             groups_along_k=groups_along_k,
             epilogue=self.epilogue,
+        ).summing_at_most(
+            SCALE_BLOCK if self.precision == lax.Precision.HIGHEST else promote_every(self.recipe, self.name)
         )
 
     def _product(

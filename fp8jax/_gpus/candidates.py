@@ -1,24 +1,26 @@
 """The ways in which the Mosaic backend can run one GEMM. Only a measured tuning table picks any but the first."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from pallas_kernels import cost
 from pallas_kernels.blocks import SCALE_BLOCK
 from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
 from pallas_kernels.plans import FEW_ROWS, TILE, GemmScales, Tiles, whole_tiles_of
 
 from .._quant import formats
 from .._quant.descriptors import Gemm
+from .._quant.recipes import LONGEST_RUN
 
 CUBLASLT = Tiles(mainloop="cublaslt")
 EPILOGUES = (SwiGLUAmax.name, SwiGLUGradAmax.name, Accumulate.name)
-_TAKE_EPILOGUES = ("plain", "split-2", "pingpong")
+SPLIT_STEPS = LONGEST_RUN // SCALE_BLOCK
+_TAKE_EPILOGUES = ("plain", "split", "pingpong")
 _PIPELINE_BYTES = 192 * 1024
 _OVERLAPPED_STEPS = 2  # more would spill
-_NARROW_TILE_COST = 0.6  # of a wide tile's time: half the work, with more traffic for each operation
+_SLOWEST_WORTH_TIMING = 1.25  # times the estimate of the default
 
 
 def mosaic_candidates(gemm: Gemm, sms: int) -> list[Tiles]:
@@ -29,7 +31,11 @@ def mosaic_candidates(gemm: Gemm, sms: int) -> list[Tiles]:
     candidates = plain + [tiles for variant in VARIANTS.values() for tiles in variant(gemm, plain)]
     if gemm.epilogue is None:
         return candidates
-    return [tiles for tiles in candidates if variant_of(tiles) in _TAKE_EPILOGUES] if _takes_epilogue(gemm) else []
+    return (
+        [tiles for tiles in candidates if tiles.mainloop in _TAKE_EPILOGUES and tiles.rows == TILE]
+        if _takes_epilogue(gemm)
+        else []
+    )
 
 
 def variant_of(tiles: Tiles) -> str:
@@ -39,11 +45,28 @@ def variant_of(tiles: Tiles) -> str:
     return f"split-{tiles.interval}" if tiles.mainloop == "split" else tiles.mainloop
 
 
-def first_of_each_variant(candidates: list[Tiles]) -> list[Tiles]:
-    firsts: dict[str, Tiles] = {}
+def work_of(gemm: Gemm, tiles: Tiles, sms: int) -> cost.Work:
+    work = cost.gemm_work(gemm.plan(tiles), gemm.m, gemm.k, gemm.n, sms)
+    if gemm.groups or tiles == CUBLASLT:
+        kind = "grouped" if gemm.groups else f"cublaslt {'promoted' if gemm.promote else 'fast'}"
+        return dataclasses.replace(work, kind=kind, efficiency=1)
+    return work
+
+
+def worth_timing(gemm: Gemm, candidates: list[Tiles], sms: int) -> list[Tiles]:
+    """The first of each mainloop and width, unless its estimate is far above the default's."""
+    firsts: dict[tuple[str, int], Tiles] = {}
     for tiles in candidates:
-        firsts.setdefault(variant_of(tiles), tiles)
-    return list(firsts.values())
+        firsts.setdefault((variant_of(tiles), tiles.columns), tiles)
+    # Where the sums may be split, the mainloops that only hide a promotion at every step cannot win.
+    has_split = any(tiles.mainloop == "split" for tiles in candidates)
+    limit = work_of(gemm, candidates[0], sms).seconds() * _SLOWEST_WORTH_TIMING if candidates else 0
+    return [
+        tiles
+        for tiles in firsts.values()
+        if work_of(gemm, tiles, sms).seconds() <= limit
+        and not (has_split and tiles.mainloop in ("pingpong", "overlapped"))
+    ]
 
 
 def _stages(rows: int, columns: int) -> int:
@@ -61,11 +84,7 @@ def _fitting(gemm: Gemm, orders: tuple[tuple[int, int], ...]) -> list[Tiles]:
 
 
 def _plain(gemm: Gemm, sms: int) -> list[Tiles]:
-    def waves(tiles: Tiles) -> float:
-        count = whole_tiles_of(gemm.m) // TILE * (whole_tiles_of(gemm.n) // tiles.columns)
-        return -(-count // sms) * (_NARROW_TILE_COST if tiles.columns == TILE else 1)
-
-    return sorted(_fitting(gemm, ((2, 8), (2, 4), (2, 16), (1, 16))), key=waves)
+    return sorted(_fitting(gemm, ((2, 8), (2, 4), (2, 16), (1, 16))), key=lambda x: -work_of(gemm, x, sms).efficiency)
 
 
 def _grouped(gemm: Gemm) -> list[Tiles]:
@@ -80,9 +99,9 @@ def _takes_epilogue(gemm: Gemm) -> bool:
     return gemm.scales is GemmScales.TENSOR and gemm.n % (TILE * (2 if gemm.epilogue == SwiGLUAmax.name else 1)) == 0
 
 
-def _split(interval: int, gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
-    fits = gemm.promote and not gemm.scales.along_k
-    return [dataclasses.replace(plain[0], mainloop="split", interval=interval)] if fits else []
+def _split(gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
+    fits = gemm.promote and gemm.may_split and not gemm.scales.along_k
+    return [dataclasses.replace(plain[0], mainloop="split", interval=SPLIT_STEPS)] if fits else []
 
 
 def _pingpong(gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
@@ -105,7 +124,7 @@ def _cublaslt(gemm: Gemm, plain: list[Tiles]) -> list[Tiles]:
 
 
 VARIANTS: dict[str, Callable[[Gemm, list[Tiles]], list[Tiles]]] = {
-    **{f"split-{interval}": functools.partial(_split, interval) for interval in (2, 4, 8)},
+    f"split-{SPLIT_STEPS}": _split,
     "pingpong": _pingpong,
     "overlapped": _overlapped,
     "few-rows": _few_rows,

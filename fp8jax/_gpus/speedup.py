@@ -1,17 +1,50 @@
-"""Whether a layer is large enough to gain from FP8."""
+"""Whether a layer is large enough to gain from FP8, by the cost model, without compiling it."""
 
-from pallas_kernels.gpus import H100_RATES as RATES
+import functools
+
+from pallas_kernels import cost
+from pallas_kernels.blocks import PER_TENSOR
+from pallas_kernels.cost import Work
+from pallas_kernels.gpus import GPUS
+
+from .._quant.descriptors import layer_gemms
+from .._quant.recipes import CurrentScaling, Recipe, for_layers, quant_spec
+from .candidates import mosaic_candidates, work_of
+
+TYPICAL_TOKENS = 16_384
+"""For a layer whose input is not known yet."""
+
+_SMS = GPUS["h100"].sms or 0
+_DEFAULT = for_layers(CurrentScaling())
 
 
-def speedup_over_bf16(m: int, k: int, n: int) -> float:
-    """The estimated gain of `[m, k] @ [k, n]` under `current` on an H100, forward and backward."""
-    flops, activations, weights = 6 * m * n * k, m * (k + n), k * n
-    # BF16 narrows the float32 weight. FP8 reads each tensor twice, and writes both of its orientations.
-    bf16 = RATES.bf16_layer_seconds + flops / RATES.bf16_flops + 6 * weights / RATES.bytes_per_second
-    fp8 = RATES.fp8_layer_seconds + flops / RATES.fast_flops + (6 * activations + 10 * weights) / RATES.bytes_per_second
-    return bf16 / fp8
+def layer_work(recipe: Recipe, m: int, k: int, n: int, groups: int = 0) -> list[Work]:
+    """The kernels of `[m, k] @ [k, n]` and its backward pass, with BF16 activations and a float32 weight."""
+    gemms, sizes = layer_gemms(recipe, m, k, n, groups), ((m * k, 2), (max(groups, 1) * k * n, 4), (m * n, 2))
+    works = [work_of(gemm, mosaic_candidates(gemm, _SMS)[0], _SMS) for gemm in gemms.values()]
+    works += [Work(kind="bf16", flops=2 * m * k * n, bytes=2 * sum(size for size, _ in sizes))] * (3 - len(gemms))
+    if not gemms:
+        return [*works, Work(kind="xla", bytes=6 * sizes[1][0])]  # The weight is narrowed.
+    for tensor, (size, itemsize) in enumerate(sizes):
+        spec = quant_spec(recipe, tensor)
+        works.append(Work(kind="cast", bytes=(itemsize + 2) * size))
+        if spec.block[1] == PER_TENSOR[1] and not spec.delay:  # XLA reduces the amaxes of the tiles.
+            works += [Work(kind="amax", bytes=itemsize * size), Work(kind="xla")]
+    return works
 
 
-def gains_from_fp8(m: int, k: int, n: int) -> bool:
+@functools.cache
+def speedup_over_bf16(m: int, k: int, n: int, taps: int = 1, recipe: Recipe = _DEFAULT) -> float:
+    """The estimated gain on an H100, forward and backward. With several `taps`, it is a convolution."""
+    if not m * k * n:
+        return 0
+    bf16, fp8 = layer_work(recipe.without_fp8(), m, k, n), layer_work(recipe, m, k, n)
+    if taps > 1:  # cuDNN reads the image in place. We write its patches, and read their gradient.
+        bf16 = [Work(kind="convolution", flops=work.flops) if work.flops else work for work in bf16]
+        fp8 += [Work(kind="xla", bytes=2 * m * k * (1 + 1 / taps))] * 2
+    return cost.total_seconds(bf16) / cost.total_seconds(fp8)
+
+
+def gains_from_fp8(m: int, k: int, n: int, taps: int = 1) -> bool:
     """Whether the estimated gain is larger than the estimate's error."""
-    return speedup_over_bf16(m, k, n) >= 1.1
+    return speedup_over_bf16(m, k, n, taps) >= 1.1

@@ -1,20 +1,23 @@
 """The tuning table: the backends, tiles and mainloops that `fp8jax tune` measured to be fastest on one kind of GPU."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import json
 import os
+import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from pallas_kernels.plans import FEW_ROWS, TILE, Tiles, whole_tiles_of
 
 from .._quant.descriptors import Gemm
-from .candidates import CUBLASLT, VARIANTS, variant_of
+from .candidates import CUBLASLT, SPLIT_STEPS, VARIANTS, variant_of
 
 FORMAT_VERSION = 2
 MAX_BYTES = 4 * 2**20
@@ -28,18 +31,30 @@ class Table:
     device_kind: str
     backends: dict[str, str] = dataclasses.field(default_factory=dict)  # by `layer_key`
     tiles: dict[str, Tiles] = dataclasses.field(default_factory=dict)  # by `gemm_key`
+    unfused: set[str] = dataclasses.field(default_factory=set)  # the keys of the epilogues that lost to two passes
+
+    def enter(self, key: str, tiles: Tiles | None) -> None:
+        """None says that the key's epilogue is better left unfused."""
+        if tiles is None:
+            self.tiles.pop(key, None)
+            self.unfused.add(key)
+        else:
+            self.tiles[key] = tiles
+            self.unfused.discard(key)
 
     def text(self) -> str:
-        return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
+        fields = dataclasses.asdict(self) | {"unfused": sorted(self.unfused)}
+        return json.dumps({"format": FORMAT_VERSION, **fields}, indent=1) + "\n"
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
+        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
         partial.write_text(self.text())
         partial.replace(path)
 
 
 _chosen: list[tuple[str, Table | None]] = []  # at most one: where it came from, and the table
+_listeners: list[list[tuple[Any, Gemm]]] = []
 
 
 def load_tuning(path: str | os.PathLike[str] | None) -> None:
@@ -61,11 +76,44 @@ def in_use(device_kind: str) -> str:
     return (table_for(device_kind) or Table(device_kind)).text()
 
 
+def copy_in_use(device_kind: str) -> Table:
+    return copy.deepcopy(table_for(device_kind)) or Table(device_kind)
+
+
+def add_to_cache(table: Table) -> None:
+    """Adds its GEMMs to the table that is read unasked. If that cannot be written, it only warns."""
+    path = default_path(table.device_kind)
+    cached = (read(path) if os.path.isfile(path) else None) or Table(table.device_kind)
+    if cached.device_kind != table.device_kind:
+        cached = Table(table.device_kind)
+    before = cached.text()
+    for key in (*table.tiles, *table.unfused):
+        if key not in cached.tiles and key not in cached.unfused:
+            cached.enter(key, table.tiles.get(key))
+    try:
+        if cached.text() != before:
+            cached.write(path)
+    except OSError as error:
+        warn_once(f"fp8jax cannot write {path} ({error.strerror}), so another process will have to tune again.")
+
+
+@contextlib.contextmanager
+def questions() -> Iterator[list[tuple[Any, Gemm]]]:
+    """Lists each backend and GEMM for which the table is asked meanwhile."""
+    jax.clear_caches()  # A cached trace would ask nothing.
+    _listeners.append(asked := list[tuple[Any, Gemm]]())
+    try:
+        yield asked
+    finally:
+        _listeners.pop()
+
+
 def use(text: str | bytes, origin: str) -> None:
     """Uses a table that `in_use` recorded, whatever this host has in its cache."""
     table = parse(text, origin)
     if table is not None and table.text() == in_use(table.device_kind):
         _chosen[:] = [(origin, table)]  # The choices are the same, so nothing needs tracing again.
+        table_for.cache_clear()
     else:
         _choose([(origin, table)])
 
@@ -86,9 +134,12 @@ def _choose(chosen: list[tuple[str, Table | None]]) -> None:
     jax.clear_caches()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fp8jax"
+
+
 def default_path(device_kind: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "fp8jax" / f"tuning-{'-'.join(device_kind.lower().replace('/', ' ').split())}.json"
+    return cache_folder() / f"tuning-{'-'.join(device_kind.lower().replace('/', ' ').split())}.json"
 
 
 def read(path: Path) -> Table | None:
@@ -110,7 +161,7 @@ def parse(text: str | bytes, origin: str) -> Table | None:
             raise ValueError(f"its format is {stored['format']!r:.40}, and this fp8jax reads 1 and {FORMAT_VERSION}")
         tiles = {key: _known_tiles(fields) for key, fields in stored["tiles"].items()}
         backends = {key: name if name in _BACKENDS else None for key, name in stored["backends"].items()}
-        kind = str(stored["device_kind"])
+        kind, unfused = str(stored["device_kind"]), set(map(str, stored.get("unfused", ())))
     except KeyError as error:
         _warn_of_damage(origin, f"it has no {error}")
         return None
@@ -121,7 +172,7 @@ def parse(text: str | bytes, origin: str) -> Table | None:
         named = ", ".join(f"{key!r:.80}" for key in lost[:5]) + (f" and {len(lost) - 5} more" if lost[5:] else "")
         warnings.warn(f"The tuning table {origin} loses {named}: this fp8jax lacks that variant.", stacklevel=2)
     known = {key: entry for key, entry in tiles.items() if entry}
-    return Table(kind, {key: name for key, name in backends.items() if name}, _migrated(known))
+    return Table(kind, {key: name for key, name in backends.items() if name}, _migrated(known), unfused)
 
 
 def _migrated(tiles: dict[str, Tiles]) -> dict[str, Tiles]:
@@ -143,6 +194,8 @@ def _known_tiles(fields: dict) -> Tiles | None:
     if fields.keys() - _FIELDS.keys():
         return None
     tiles = Tiles(**{name: _FIELDS[name](value) for name, value in fields.items()})
+    if tiles.mainloop == "split" and tiles.interval in (2, 4):  # These split more often than any GEMM needs.
+        tiles = dataclasses.replace(tiles, interval=SPLIT_STEPS)
     return tiles if variant_of(tiles) in ("plain", *VARIANTS) else None
 
 
@@ -184,14 +237,17 @@ def tuned_backend(key: str, device_kind: str) -> str | None:
     return None if table is None else table.backends.get(key)
 
 
-def tuned_tiles(key: str, candidates: list[Tiles], device_kind: str) -> Tiles | None:
-    """The table's entry, if it is among the candidates."""
-    table = table_for(device_kind)
-    tiles = None if table is None else table.tiles.get(key)
-    if tiles in candidates:
+def tuned_tiles(backend: Any, gemm: Gemm) -> Tiles | None:
+    """The table's entry for a kernel backend, if it is among that backend's candidates."""
+    for asked in _listeners:
+        asked.append((backend, gemm))
+    table, key = table_for(backend.device_kind), gemm_key(backend.name, gemm)
+    if table is None or (tiles := table.tiles.get(key)) is None:
+        return None
+    if tiles in (candidates := backend.candidates(gemm)):
         return tiles
-    # A key names no FP8 dtypes, so E5M2 × E5M2, which cuBLASLt lacks, can meet cuBLASLt's entry.
-    if candidates and tiles not in (None, CUBLASLT):
+    # A key says neither the FP8 dtypes, which cuBLASLt may lack, nor whether the sums may be split.
+    if candidates and tiles != CUBLASLT and tiles.mainloop != "split":
         warn_once(f"Ignoring {key!r} in the tuning table: this fp8jax has no {tiles} for it.")
     return None
 

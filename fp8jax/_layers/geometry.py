@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 from pallas_kernels.blocks import PER_TENSOR, WHOLE
 
-from .._gpus.speedup import gains_from_fp8
+from .._gpus.speedup import TYPICAL_TOKENS, gains_from_fp8
 from .._quant.recipes import RHS, Recipe, block_of
-
-_TYPICAL_TOKENS = 16_384
 
 
 class Geometry(NamedTuple):
@@ -19,6 +17,7 @@ class Geometry(NamedTuple):
     contracting: tuple[int, ...] = (0,)
     batch: tuple[int, ...] = ()
     groups: int = 1
+    taps: int = 1  # of a convolution's window
 
     @classmethod
     def of_dense(cls, shape: Sequence[int], batch_rank: int, contracting_rank: int) -> "Geometry":
@@ -26,7 +25,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of_conv(cls, shape: Sequence[int], groups: int) -> "Geometry":
-        return cls(tuple(shape), tuple(range(len(shape) - 1)), (), groups)
+        return cls(tuple(shape), tuple(range(len(shape) - 1)), (), groups, math.prod(shape[:-2]))
 
     @classmethod
     def of_einsum(cls, shape: Sequence[int], subscripts: str) -> "Geometry":
@@ -42,10 +41,14 @@ class Geometry(NamedTuple):
         return tuple(i for i in range(len(self.shape)) if i not in self.contracting + self.batch)
 
     @property
+    def outputs(self) -> int:
+        return math.prod(self.shape[i] for i in self.free)
+
+    @property
     def too_narrow(self) -> bool:
         """Whether FP8 is estimated to gain little or nothing on an H100, even with a large batch."""
-        k, n = (math.prod(self.shape[i] for i in axes) for axes in (self.contracting, self.free))
-        return not gains_from_fp8(_TYPICAL_TOKENS, k, n // self.groups)
+        inputs = math.prod(self.shape[i] for i in self.contracting)
+        return not gains_from_fp8(TYPICAL_TOKENS, inputs, self.outputs // self.groups, self.taps)
 
     def block(self, recipe: Recipe) -> tuple[int, ...]:
         """The elements of the kernel that share a scale under `recipe`."""

@@ -14,7 +14,7 @@ from .._ops.conv import conv_general_dilated
 from .._ops.einsum import einsum
 from .._ops.matmul import dot_general
 from .._quant.qarray import QArray, quantize
-from .._quant.recipes import Recipe
+from .._quant.recipes import Recipe, for_layers
 from .._quant.state import ScaleState
 from .._transforms.selection import why_not_dtypes
 from .freezing import Probe
@@ -69,13 +69,14 @@ class Site:
         dtype = x.dtype if preferred_element_type is None else preferred_element_type
         op = functools.partial(op, preferred_element_type=dtype, state=self.state, backend=self.backend, **kwargs)
         lhs: Any = x
+        recipe = for_layers(self.recipe, self.geometry.outputs)
         if self.input_scale is not None and self.recipe.uses_fp8:
             lhs = quantize(_for_inference(x), self.recipe.forward_dtype, scale=self.input_scale)
         if self.probe is None:
-            return op(lhs, w, recipe=self.recipe)
+            return op(lhs, w, recipe=recipe)
         exact = op(x, w, recipe=self.recipe.without_fp8())
         frozen = QArray(self.probe.data, self.probe.scale, self.geometry.block(self.recipe), w.dtype)
-        return self.probe.record(x, contracting, op(lhs, frozen, recipe=self.recipe), exact)
+        return self.probe.record(x, contracting, op(lhs, frozen, recipe=recipe), exact)
 
 
 def refuse_obstacle(layer: Any) -> None:

@@ -222,7 +222,7 @@ def _ragged_contraction(a: Array, b: Array, edges: Array, settings: Settings, dt
             recipe,
             gradient_dtype=recipe.forward_dtype,
             high_precision=GEMMS * (gemm in recipe.high_precision),
-            fast_accumulation=GEMMS * (gemm in recipe.fast_accumulation),
+            fast_accumulation=GEMMS * (gemm in (recipe.fast_accumulation or ())),
         )
         return _grouped_dot(x, w, edges, None, dataclasses.replace(settings, recipe=recipe), dtype)
 

@@ -1,144 +1,187 @@
-"""Filling a tuning table: first each GEMM of each kernel backend, then the fastest backend with those choices."""
+"""Finding the GEMMs of a function, and the fastest right kernel for each, on the GPU that will run them."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Collection
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
-from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels import jax_private
+from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
 from pallas_kernels.plans import Tiles
 
-from .._backends.base import Product
-from .._backends.cases import BF16, F32, REFERENCE, gemm_arguments
+from .._backends import first_use
+from .._backends.child import Child, ChildError
 from .._backends.kernels import KernelBackend
-from .._backends.select import kernel_backends
+from .._backends.select import choose
 from .._core.settings import Settings
 from .._gpus import tuning
-from .._gpus.candidates import CUBLASLT, first_of_each_variant, variant_of
+from .._gpus.candidates import variant_of
 from .._gpus.target import Target
-from .._ops.matmul import matmul
-from .._ops.ragged_dot import ragged_dot
-from .._quant.descriptors import Gemm
-from .._quant.qarray import QArray
-from .._quant.recipes import GRADIENT, LHS, RHS, Recipe, history_len, quant_spec
-from .._quant.state import ScaleState, init_state, update_state
-from .search import Say, Search
+from .._quant.descriptors import Gemm, layer_gemms
+from .._quant.recipes import Recipe, for_layers, history_len
+from .estimate import lowered
+from .search import TWO_PASSES, Candidate, Trial
 
-TWO_PASSES = "two passes"
 EPILOGUE_OF = {"forward": SwiGLUAmax.name, "dgrad": SwiGLUGradAmax.name, "wgrad": Accumulate.name}
-_GEMM_MARGIN = 1.01
-_BACKEND_MARGIN = 1.05  # Only Mosaic fuses norms and SwiGLU, and those are not part of this timing.
+_MARGIN = 1.01  # how much faster a candidate must be to displace the default
+_MOST_BYTES = 2**28  # of a timed GEMM's arrays: the child has only the memory that this process has not reserved
+_SECONDS_A_CANDIDATE = 6  # assumed: nearly all of it is compiling
+_calls = itertools.count()
 
 
-def layer_gemms(recipe: Recipe, m: int, k: int, n: int, groups: int = 0) -> dict[str, Gemm]:
-    """The FP8 GEMMs of `[m, k] @ [k, n]`, with bfloat16 activations and a float32 weight."""
-    parts = {"forward": (m, k, n, LHS, RHS), "dgrad": (m, n, k, GRADIENT, RHS), "wgrad": (k, m, n, LHS, GRADIENT)}
-    gemms = {}
-    for name, (rows, length, columns, *tensors) in parts.items():
-        a, b = (quant_spec(recipe, tensor) for tensor in tensors)
-        gemms[name] = Gemm(
-            m=rows,
-            k=length,
-            n=columns,
-            dtypes=(a.dtype, b.dtype),
-            blocks=(a.block, b.block),
-            out_dtype=F32 if name == "wgrad" else BF16,
-            promote=name not in recipe.fast_accumulation,
-            groups=groups,
-            groups_along_k=bool(groups) and name == "wgrad",
-        )
-    return {name: gemm for name, gemm in gemms.items() if name not in recipe.high_precision}
+class Job(NamedTuple):
+    backend: KernelBackend
+    gemm: Gemm
+
+    @property
+    def key(self) -> str:
+        return tuning.gemm_key(self.backend.name, self.gemm)
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """The default comes first."""
+        return [*[TWO_PASSES] * bool(self.gemm.epilogue), *self.backend.worth_timing(self.gemm)]
 
 
-class GemmTuner:
-    """The search over one GEMM's candidates. A fused epilogue competes with two passes, at the table's best tiles."""
+def tune(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, str]:
+    """Checks and times the kernels that could run each FP8 GEMM of `fn(*args, **kwargs)`, and uses the fastest.
 
-    def __init__(
-        self,
-        backend: KernelBackend,
-        gemm: Gemm,
-        table: tuning.Table,
-        offered: Callable[[list[Tiles]], list[Tiles]] = list,
-    ) -> None:
-        self.gemm, self.table = gemm, table
-        plain, candidates = dataclasses.replace(gemm, epilogue=None), offered(backend.candidates(gemm))
+    `fn` is traced, and not run, so its arguments may be `jax.ShapeDtypeStruct`s. The choices are stored in the user's
+    cache, where later processes find them, and a GEMM is timed only once. A kernel that is wrong, hangs or crashes is
+    left out, with a warning. With several hosts, call it on all of them: the first does the timing.
 
-        def two_passes(a: QArray, b: QArray, offsets: None, epilogue: FusedEpilogue) -> Product:
-            y = backend.gemm(plain, a, b, tiles=table.tiles.get(tuning.gemm_key(backend.name, plain)))
-            return epilogue.after(y, backend.tensor_amax)  # type: ignore[arg-type]
+    Returns:
+        The kernel that each GEMM now runs, by its key in the tuning table.
+    """
+    device = jax.local_devices()[0]
+    if not can_time(device):
+        warnings.warn(f"fp8jax.tune times kernels on a GPU, so it does nothing on {device.device_kind}.", stacklevel=2)
+        return {}
+    jobs, table = jobs_of(fn, *args, **kwargs), tuning.copy_in_use(device.device_kind)
+    if jax.process_index() == 0:
+        with Child(device) as child:
+            tuner = Tuner(table, child, lambda message: warnings.warn(message, stacklevel=4))
+            for job in unsolved(jobs, table):
+                tuner.solve(job)
+        tuning.add_to_cache(table)
+    key = f"fp8jax/tune/{next(_calls)}"
+    text = jax_private.first_published(key, table.text() if jax.process_index() == 0 else None)
+    tuning.use(text, "of fp8jax.tune")
+    return {job.key: str(job.backend.tuned_tiles(job.gemm) or job.candidates[0]) for job in jobs}
 
-        contenders: dict[Tiles | str, Callable[..., Product]] = {TWO_PASSES: two_passes} if gemm.epilogue else {}
-        for tiles in first_of_each_variant(candidates) if gemm.epilogue else candidates:
-            contenders[tiles] = functools.partial(backend.gemm, gemm, tiles=tiles)
-        self.search = Search(
-            tuning.gemm_key(backend.name, gemm),
-            arguments=functools.partial(gemm_arguments, gemm),
-            reference=functools.partial(REFERENCE.gemm, gemm),
-            contenders=contenders,
-            margin=_GEMM_MARGIN,
-            late=(CUBLASLT, TWO_PASSES),  # XLA times cuBLASLt's algorithms as it compiles, which needs the GPU.
-        )
 
-    def run(self, say: Say, left_out: Collection[str] = (), **timing: float) -> dict[Tiles | str, float]:
-        """Enters the winner into the table, and returns the seconds of each contender.
+def can_time(device: jax.Device) -> bool:
+    return device.platform == "gpu"
 
-        `left_out` names the variants and epilogues that failed their check.
-        """
-        self.table.tiles.pop(self.search.key, None)
-        if self.gemm.epilogue in left_out:
-            return {}
-        skipped = [name for name in self.search.names if isinstance(name, Tiles) and variant_of(name) in left_out]
-        winner, seconds = self.search.run(say, skipped, **timing)
-        if isinstance(winner, Tiles) and (TWO_PASSES in seconds or not self.gemm.epilogue):
-            self.table.tiles[self.search.key] = winner
+
+def jobs_of(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Job]:
+    """Whatever the tuning table is asked while `fn` is lowered. So the shapes are those that one device multiplies."""
+    with tuning.questions() as asked:
+        program = lowered(fn, args, kwargs, lambda array: array)
+        if "CustomSPMDPartitioning" in program.as_text():  # Over Auto axes, only the compiler knows the shards.
+            program.compile()
+    jobs = [Job(backend, gemm) for backend, gemm in asked if backend.candidates(gemm)]
+    plain = {job.key for job in jobs if not job.gemm.epilogue}
+
+    def runs(job: Job) -> bool:
+        """An epilogue is asked about before the backend is chosen."""
+        unfused = job._replace(gemm=dataclasses.replace(job.gemm, epilogue=None))
+        return unfused.key in plain or job.backend.tuned_tiles(job.gemm) is not None
+
+    return _in_order(filter(runs, jobs))
+
+
+def layer_jobs(recipe: Recipe, target: Target, m: int, k: int, n: int, groups: int = 0) -> list[Job]:
+    """For a layer that multiplies `[m, k] @ [k, n]`. It may be part of a SwiGLU, so it tries every epilogue."""
+    request = Settings(recipe=recipe, backend="auto", target=target).request(m, k, n, ())
+    backend, jobs = choose(dataclasses.replace(request, groups=groups))[0], []
+    if not isinstance(backend, KernelBackend):
+        return []
+    for name, gemm in layer_gemms(for_layers(recipe), m, k, n, groups).items():
+        jobs.append(Job(backend, gemm))
+        if not groups and (name == "wgrad" or not history_len(recipe)):
+            jobs.append(Job(backend, dataclasses.replace(gemm, epilogue=EPILOGUE_OF[name])))
+    return _in_order(job for job in jobs if backend.candidates(job.gemm))
+
+
+def _in_order(jobs: Iterable[Job]) -> list[Job]:
+    """One for each key. Epilogues come last, because they compete with the best plain kernel."""
+    return sorted({job.key: job for job in jobs}.values(), key=lambda job: bool(job.gemm.epilogue))
+
+
+def unsolved(jobs: Iterable[Job], table: tuning.Table) -> list[Job]:
+    return [job for job in jobs if job.key not in table.tiles and job.key not in table.unfused]
+
+
+def seconds_to_solve(jobs: Sequence[Job]) -> float:
+    """A rough estimate."""
+    return _SECONDS_A_CANDIDATE * sum(len(job.candidates) + 1 for job in jobs)
+
+
+class Tuner:
+    """Enters winners into `table`. All kernels run in `child`, and `warn` hears of each one that is left out."""
+
+    def __init__(self, table: tuning.Table, child: Child, warn: Callable[[str], None], **timing: Any) -> None:
+        self.table, self._child, self._warn, self._timing = table, child, warn, timing
+        self.faults: dict[str, str | None] = {"plain": None}  # of each variant and epilogue that has been checked
+
+    def trial(self, job: Job) -> Trial:
+        plain = job._replace(gemm=dataclasses.replace(job.gemm, epilogue=None))
+        tiles = self.table.tiles.get(plain.key) if job.gemm.epilogue else None
+        return Trial(backend=job.backend, gemm=_shrunk(job.gemm), plain_tiles=tiles, **self._timing)
+
+    def solve(self, job: Job) -> dict[Candidate, float]:
+        """The seconds of each candidate that is right. If the default is not among them, the table stays as it is."""
+        trial, (default, *others) = self.trial(job), job.candidates
+        others = [tiles for tiles in others if self._passes(job, tiles)]
+        seconds: dict[Candidate, float] = {}
+        if others and self._is_right(job, trial, default):
+            right = [default, *(tiles for tiles in others if self._is_right(job, trial, tiles))]
+            try:
+                seconds = self._child.call(trial.seconds, right)
+            except ChildError as error:
+                self._warn(f"{job.key} keeps its default kernel, because timing it {error}")
+        if seconds or not others:
+            winner = min(seconds, key=lambda x: seconds[x] / (_MARGIN if x == default else 1), default=default)
+            self.table.enter(job.key, winner if isinstance(winner, Tiles) else None)
         return seconds
 
+    def _passes(self, job: Job, tiles: Candidate) -> bool:
+        """Whether its variant, and the GEMM's epilogue, pass their checks at the sizes that reach all of their code."""
+        assert isinstance(tiles, Tiles)
+        names = [name for name in (job.gemm.epilogue, variant_of(tiles)) if name]
+        for name in (name for name in names if name not in self.faults):
+            self.faults[name] = first_use.fault_in(self._child, job.backend, name)
+            if self.faults[name]:
+                self._warn(f"Left out {self.faults[name]}")
+        return not any(self.faults[name] for name in names)
 
-def tune_layer(
-    table: tuning.Table, recipe: Recipe, shape: tuple[int, ...], say: Say, left_out: Collection[str] = ()
-) -> None:
-    """Adds a matmul and its gradients to `table`, timed on the default device.
+    def _is_right(self, job: Job, trial: Trial, candidate: Candidate) -> bool:
+        try:
+            fault = self._child.call(trial.fault_of, candidate)
+        except ChildError as error:
+            fault = str(error)
+            if isinstance(candidate, Tiles) and variant_of(candidate) != "plain":
+                self.faults[variant_of(candidate)] = fault  # One hang is enough.
+        if fault:
+            self._warn(f"{job.key}: left out {candidate}, which {fault}")
+        return not fault
 
-    `shape` is (m, k, n), or (m, k, n, groups) for `m` rows in that many groups.
-    """
-    (m, k, n, groups), target = (*shape, 0)[:4], Target.of_device(jax.local_devices()[0])
-    request = dataclasses.replace(
-        Settings(recipe=recipe, backend="auto", target=target).request(m, k, n, [BF16]), groups=groups
-    )
-    backends = [backend for backend in kernel_backends(target).values() if backend.why_not(request) is None]
-    for backend in backends:
-        for name, gemm in layer_gemms(recipe, m, k, n, groups).items():
-            # A shape does not tell whether its layer is part of a SwiGLU, so every dense layer tries the epilogues.
-            has_epilogue = not groups and (name == "wgrad" or not history_len(recipe))
-            for each in (gemm, dataclasses.replace(gemm, epilogue=EPILOGUE_OF[name]))[: 1 + has_epilogue]:
-                if backend.candidates(each):
-                    GemmTuner(backend, each, table).run(say, left_out)
 
-    def passes(backend: str, x: Array, w: Array, dy: Array, state: ScaleState | None) -> tuple:
-        def layer(x: Array, w: Array, state: ScaleState | None) -> Array:
-            op = functools.partial(ragged_dot, group_sizes=jnp.full(groups, m // groups)) if groups else matmul
-            return op(x, w, preferred_element_type=BF16, recipe=recipe, state=state, backend=backend)
+def _shrunk(gemm: Gemm) -> Gemm:
+    """Halves its longest side until it is small enough. A GEMM that large keeps its rate, and its candidates."""
 
-        y, pull = jax.vjp(layer, x, w, state)
-        return y, *pull(dy)
+    def size(gemm: Gemm) -> int:
+        stack = max(gemm.groups, 1)
+        of_b, of_result = (1, stack) if gemm.groups_along_k else (stack, 1)
+        return (gemm.m + of_b * gemm.n) * gemm.k + of_result * gemm.m * gemm.n * gemm.out_dtype.itemsize
 
-    def arguments() -> tuple:
-        shapes = (m, k), (groups, k, n)[not groups :], (m, n)
-        x, w, dy = (jax.random.normal(jax.random.key(seed), shape, BF16) for seed, shape in enumerate(shapes))
-        state = init_state(recipe) if history_len(recipe) else None
-        if state is not None:  # With an empty history, every tensor would be cast twice.
-            state = update_state(state, passes("xla", x, w.astype(jnp.float32), dy, state)[-1])
-        return x, w.astype(jnp.float32), dy, state
-
-    names = [*(backend.name for backend in backends), "xla"]
-    layers = {name: functools.partial(lambda *arguments: passes(*arguments)[:3], name) for name in names}
-    key = tuning.layer_key(request.scales, m, k, n, groups)
-    with tuning.trying(table):
-        search = Search(
-            key, arguments=arguments, reference=layers["xla"], contenders=layers, margin=_BACKEND_MARGIN, late=names
-        )
-        if winner := search.run(say)[0]:
-            table.backends[key] = winner
+    while size(gemm) > _MOST_BYTES:
+        side = max("mkn", key=lambda side: getattr(gemm, side))
+        if gemm.groups > 8:  # Fewer groups, of the same length.
+            side, gemm = "k" if gemm.groups_along_k else "m", dataclasses.replace(gemm, groups=gemm.groups // 2)
+        gemm = dataclasses.replace(gemm, **{side: -(-getattr(gemm, side) // 1024) * 512})  # type: ignore[arg-type]
+    return gemm

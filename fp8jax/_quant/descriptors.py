@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
-from pallas_kernels.plans import GemmScales
+from pallas_kernels.plans import GemmPlan, GemmScales, Tiles
 from pallas_kernels.scaling import TensorScaling
 
 from .qarray import QArray
-from .recipes import QuantSpec
+from .recipes import GRADIENT, LHS, LONGEST_RUN, RHS, QuantSpec, Recipe, promote_every, quant_spec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,7 @@ class Gemm:
     blocks: tuple[Block, Block]
     out_dtype: jnp.dtype
     promote: bool  # Add the tensor cores' short accumulator into float32 as the sum goes on.
+    may_split: bool = False  # It is enough to do that every `LONGEST_RUN` elements.
     groups: int = 0
     groups_along_k: bool = False
     epilogue: str | None = None  # the name of a fused epilogue
@@ -82,6 +83,17 @@ class Gemm:
             epilogue=epilogue,
         )
 
+    def summing_at_most(self, run: int | None) -> Self:
+        """With the fastest sums that keep no more than `run` elements in the short accumulator."""
+        is_short = run is None or (self.k <= run and not self.groups_along_k)  # A group may be longer than expected.
+        return dataclasses.replace(self, promote=not is_short, may_split=not is_short and run == LONGEST_RUN)
+
+    def plan(self, tiles: Tiles) -> GemmPlan:
+        rows = (self.k if self.groups_along_k else self.m) if self.groups else 0
+        return GemmPlan(
+            scales=self.scales, promote=self.promote, out_dtype=self.out_dtype, tiles=tiles, grouped_rows=rows
+        )
+
     @property
     def scales(self) -> GemmScales:
         """The coarsest layout that holds the scales of both operands. The grouped kernels have none for a tensor."""
@@ -89,3 +101,23 @@ class Gemm:
         if a[1] == b[1] == WHOLE:
             return GemmScales.TENSOR if a == b == PER_TENSOR and not self.groups else GemmScales.ROW
         return GemmScales.BLOCK_1D1D if b[0] == 1 else GemmScales.BLOCK_1D2D
+
+
+def layer_gemms(recipe: Recipe, m: int, k: int, n: int, groups: int = 0) -> dict[str, Gemm]:
+    """The FP8 GEMMs of `[m, k] @ [k, n]`, with bfloat16 activations and a float32 weight."""
+    parts = {"forward": (m, k, n, LHS, RHS), "dgrad": (m, n, k, GRADIENT, RHS), "wgrad": (k, m, n, LHS, GRADIENT)}
+    gemms = {}
+    for name, (rows, length, columns, *tensors) in parts.items():
+        a, b = (quant_spec(recipe, tensor) for tensor in tensors)
+        gemms[name] = Gemm(
+            m=rows,
+            k=length,
+            n=columns,
+            dtypes=(a.dtype, b.dtype),
+            blocks=(a.block, b.block),
+            out_dtype=jnp.dtype(jnp.float32 if name == "wgrad" else jnp.bfloat16),
+            promote=True,
+            groups=groups,
+            groups_along_k=bool(groups) and name == "wgrad",
+        ).summing_at_most(promote_every(recipe, name))
+    return {name: gemm for name, gemm in gemms.items() if name not in recipe.high_precision}

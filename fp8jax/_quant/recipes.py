@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.blocks import PER_ROW, PER_TENSOR, Block
+from pallas_kernels.blocks import PER_ROW, PER_TENSOR, SCALE_BLOCK, Block
 
 from .formats import E2M1, E2M3, E3M2, E4M3, E5M2, element_dtype, fp8_dtype
 
@@ -18,6 +18,8 @@ GEMMS = ("forward", "dgrad", "wgrad")
 LHS, RHS, GRADIENT = range(3)
 MAX_HISTORY = 65_536
 MAX_MARGIN = 32
+MOST_FAST_OUTPUTS = 16_384
+LONGEST_RUN = 1024  # of elements that a promoted GEMM may sum in the short accumulator
 
 
 class Delay(NamedTuple):
@@ -48,8 +50,12 @@ class Recipe:
     Args:
         forward_dtype: The FP8 dtype of activations and weights.
         gradient_dtype: The FP8 dtype of gradients.
-        fast_accumulation: The GEMMs that stay in Hopper's short accumulator. The others add it into float32 every
-            128 elements, as block scales always do.
+        fast_accumulation: The GEMMs that stay in Hopper's short accumulator. The others add it into float32 as
+            they go, as block scales always do. By default these are "forward" and "dgrad" in a layer and under
+            `autocast`, whose operand is a trained weight, and none in a bare op, which can be given anything. A layer
+            with over 16,384 outputs may be a vocabulary's head, so its dgrad is not among them.
+        promote_every: 128 or 1024, the most elements that those others sum in the short accumulator. It is 1024 for
+            a layer with the default `fast_accumulation`, and otherwise 128.
         high_precision: The GEMMs that are not quantized, and run in the activation's dtype.
         reduction_dtype: With bfloat16, devices sum their parts of a weight's gradient in it, which halves that
             traffic for float32 weights. The default is the weight's own dtype.
@@ -57,7 +63,8 @@ class Recipe:
 
     forward_dtype: DTypeLike = E4M3
     gradient_dtype: DTypeLike = E4M3
-    fast_accumulation: tuple[str, ...] = ("forward",)
+    fast_accumulation: tuple[str, ...] | None = None
+    promote_every: int | None = None
     high_precision: tuple[str, ...] = ()
     reduction_dtype: DTypeLike | None = None
 
@@ -73,8 +80,11 @@ class Recipe:
             object.__setattr__(
                 self, field, element_dtype(dtype, *self._elements) if self._elements else fp8_dtype(dtype)
             )
-        for field in ("fast_accumulation", "high_precision"):
-            object.__setattr__(self, field, _gemm_names(field, getattr(self, field)))
+        object.__setattr__(self, "high_precision", _gemm_names("high_precision", self.high_precision))
+        if self.fast_accumulation is not None:
+            object.__setattr__(self, "fast_accumulation", _gemm_names("fast_accumulation", self.fast_accumulation))
+        if self.promote_every not in (None, SCALE_BLOCK, LONGEST_RUN):
+            raise ValueError(f"promote_every must be {SCALE_BLOCK} or {LONGEST_RUN}, not {self.promote_every!r}.")
         if self.reduction_dtype is not None:
             if self.reduction_dtype not in (jnp.bfloat16, "bfloat16", "bf16"):
                 raise ValueError(f"reduction_dtype must be bfloat16 or None, not {self.reduction_dtype!r}.")
@@ -179,8 +189,6 @@ class RowwiseScaling(Recipe):
 class BlockScaling(Recipe):
     """Power-of-two scales for 1×128 blocks of activations and gradients, and 128×128 blocks of weights."""
 
-    fast_accumulation: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
-
     _name = "block"
     _blocks = ((1, 128), (128, 128), (1, 128))
 
@@ -188,8 +196,6 @@ class BlockScaling(Recipe):
 @dataclasses.dataclass(frozen=True)
 class MXFP8(Recipe):
     """E8M0 scales, rounded up, for 1×32 blocks. Off Blackwell the numerics are real, the GEMMs 16-bit."""
-
-    fast_accumulation: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
 
     _name = "mxfp8"
     _blocks = ((1, 32),) * 3
@@ -201,7 +207,6 @@ class MXFP6(Recipe):
 
     forward_dtype: DTypeLike = E2M3
     gradient_dtype: DTypeLike = E2M3
-    fast_accumulation: tuple[str, ...] = ()
 
     _name = "mxfp6"
     _elements = E2M3, E3M2
@@ -214,7 +219,6 @@ class MXFP4(Recipe):
 
     forward_dtype: DTypeLike = E2M1
     gradient_dtype: DTypeLike = E2M1
-    fast_accumulation: tuple[str, ...] = ()
 
     _name = "mxfp4"
     _elements = (E2M1,)
@@ -239,7 +243,6 @@ class NVFP4(Recipe):
     square_weights: bool = True
     forward_dtype: DTypeLike = E2M1
     gradient_dtype: DTypeLike = E2M1
-    fast_accumulation: tuple[str, ...] = ()
 
     _name = "nvfp4"
     _elements = (E2M1,)
@@ -299,6 +302,24 @@ def as_recipe(recipe: Recipe | str | None) -> Recipe:
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be a name, or an instance such as fp8jax.CurrentScaling(), not {recipe!r}.")
     return recipe
+
+
+def for_layers(recipe: Recipe, outputs: float = 0) -> Recipe:
+    """`recipe` with the fastest sums that add at most 0.3 times FP8's own error, where one operand is a trained weight.
+
+    A weight's signs are mixed, so its sums stay small. Those of wgrad, over tokens, need not. Nor may the dgrad of a
+    vocabulary's head be fast: beside the target's one large term, it would drop thousands of small ones. A layer with
+    very many `outputs` may be such a head. benchmarks/promotion.py measures all of these.
+    """
+    if recipe.fast_accumulation is not None:
+        return recipe
+    fast = ("forward", "dgrad") if outputs <= MOST_FAST_OUTPUTS else ("forward",)
+    return dataclasses.replace(recipe, fast_accumulation=fast, promote_every=recipe.promote_every or LONGEST_RUN)
+
+
+def promote_every(recipe: Recipe, gemm: str) -> int | None:
+    """The most elements that a GEMM may sum in the short accumulator, or None for all."""
+    return None if gemm in (recipe.fast_accumulation or ()) else recipe.promote_every or SCALE_BLOCK
 
 
 def history_len(recipe: Recipe) -> int:

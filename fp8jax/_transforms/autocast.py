@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._quant.recipes import LHS, RHS
+from .._gpus.speedup import gains_from_fp8
+from .._quant.recipes import LHS, RHS, for_layers
 from .explain import plain_sizes
 from .rewrite import MOVES, Convert, Defer, Enter, LeaveAlone, Steps, rewritten
-from .selection import Patterns, Recipes, Selection, why_not_dtypes
+from .selection import NONE_GAINS, Patterns, Recipes, Selection, why_not_dtypes
 from .tracing import Traced
 from .walker import CONSTANT, DATA, Body, Origin, Visit, Walker, is_ours, is_plain_matmul
 
@@ -34,7 +36,8 @@ def autocast(
     """`fn`, with each matmul and convolution between a weight and an activation in FP8, forward and backward.
 
     A weight is known by where it came from: it is a leaf of the `weights` argument, or is made from such leaves alone.
-    `explain` gives the reason for each matmul that is left alone.
+    If some matmuls gain from FP8, those that are too small to are left alone, unless `include` names them. `explain`
+    gives the reason for each matmul that is left alone.
 
     Args:
         fn: Any function that `jax.jit` could trace. Arguments that are not arrays stay as they are. If it is a model,
@@ -51,7 +54,7 @@ def autocast(
     """
     if not callable(fn):
         raise TypeError(f"autocast takes a function, such as a loss or model.apply, not a {type(fn).__name__}.")
-    selection = Selection.of(recipe, include, exclude, backend=backend)
+    selection = Selection.of(recipe, include, exclude, backend=backend, for_speed=True)
     if selection.has_state:
         raise ValueError(
             "autocast cannot take delayed scaling, since a function has no place for its state. Use recipe='current', "
@@ -70,6 +73,10 @@ def autocast(
         body = walker.walk(traced.jaxpr.jaxpr, origins)
         chooser = _Chooser(selection, frozenset(walker.tables))
         chooser.check(body)
+        gains = [_gains(visit.eqn, to.weight) for visit, to in chooser.conversions(body)]
+        if gains and not any(gains) and selection.for_speed:
+            warnings.warn(NONE_GAINS, stacklevel=2)
+        chooser = dataclasses.replace(chooser, some_gain=any(gains))
         if not chooser.weights_of(body) and not isinstance(lax.add(0, 0), jax.core.Tracer):
             return fn(*args, **kwargs)  # Outside jit, running its jaxpr would fuse other ops, and round differently.
         return traced.result(rewritten(traced.jaxpr, chooser.steps(body), traced.arrays))
@@ -104,6 +111,7 @@ class _Chooser:
     selection: Selection
     tables: frozenset[str]
     is_linear: bool = False  # in the rule of a `custom_jvp`
+    some_gain: bool = False  # whether any selected matmul is estimated to gain from FP8
 
     def check(self, body: Body) -> None:
         matmuls = list(_matmuls(body))
@@ -120,10 +128,13 @@ class _Chooser:
                 "the argument that weights= names, not through a closure."
             )
 
+    def conversions(self, body: Body) -> list[tuple[Visit, Convert]]:
+        choices = ((visit, self._choose(visit, sealed)) for visit, sealed in _matmuls(body))
+        return [(visit, to) for visit, to in choices if isinstance(to, Convert)]
+
     def weights_of(self, body: Body) -> set[str]:
         """The paths of the weights that are converted."""
-        choices = ((visit, self._choose(visit, sealed)) for visit, sealed in _matmuls(body))
-        return {path for visit, to in choices if isinstance(to, Convert) for path in visit.inputs[to.weight].paths}
+        return {path for visit, to in self.conversions(body) for path in visit.inputs[to.weight].paths}
 
     def steps(self, top: Body) -> Steps:
         converted = self.weights_of(top)
@@ -152,9 +163,13 @@ class _Chooser:
             return LeaveAlone(why)
         weight = RHS if visit.inputs[RHS].paths else LHS
         paths, precision = sorted(visit.inputs[weight].paths), visit.eqn.params["precision"]
-        recipe = self.selection.choose(*paths, precision=precision, contraction=plain_sizes(visit.eqn)[2])
+        is_outpaced = self.some_gain and not _gains(visit.eqn, weight)
+        recipe = self.selection.choose(
+            *paths, precision=precision, contraction=plain_sizes(visit.eqn)[2], is_outpaced=is_outpaced
+        )
         if isinstance(recipe, str) or not recipe.uses_fp8:
             return LeaveAlone(recipe if isinstance(recipe, str) else "its recipe quantizes no GEMM")
+        recipe = for_layers(recipe, outputs=plain_sizes(visit.eqn)[3 if weight == RHS else 1])
         return Convert(weight=weight, recipe=recipe, backend=self.selection.backend, is_linear=self.is_linear)
 
     def _why_not(self, visit: Visit) -> str | None:
@@ -188,6 +203,14 @@ class _RuleSteps:
         inputs = [*primals, *(origin for origin, is_zero in zip(primals, zeros, strict=True) if not is_zero)]
         body = Walker(merges=True).walk(jaxpr, [DATA] * (len(jaxpr.invars) - len(inputs)) + inputs)
         return dataclasses.replace(self.chooser, is_linear=True).steps(body)
+
+
+def _gains(eqn: Any, weight: int) -> bool:
+    _, m, k, n = plain_sizes(eqn)
+    if eqn.primitive.name != "conv_general_dilated":
+        return gains_from_fp8(m, k, n) if weight == RHS else gains_from_fp8(n, k, m)
+    taps = k // max(eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[1]], 1)
+    return gains_from_fp8(m, k, n // eqn.params["feature_group_count"], taps)
 
 
 def _matmuls(body: Body, sealed: str | None = None) -> Iterator[tuple[Visit, str | None]]:

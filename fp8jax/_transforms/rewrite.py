@@ -17,7 +17,7 @@ from .._ops.conv import conv_general_dilated
 from .._ops.matmul import Contraction, contraction_of, fp8_matmul
 from .._ops.prepare import is_stored_transposed, prepared
 from .._ops.ragged_dot import ragged_dot_general
-from .._quant.recipes import LHS, RHS, Recipe
+from .._quant.recipes import LHS, RHS, Recipe, quant_spec
 from .._sharding.layout import spec_of
 from .explain import LEFT_ALONE
 from .interpreter import bind, call, evaluate, open_jaxpr
@@ -151,7 +151,8 @@ class _SharedCasts:
             eqn.invars[step.weight if tensor == RHS else 1 - step.weight],
             _contraction(eqn, step.weight),
         )
-        return self._value(atom), tensor, contraction[tensor], contraction.batch_rank, contraction.k_rank, step.recipe
+        spec = quant_spec(step.recipe, tensor), step.recipe.high_precision
+        return self._value(atom), tensor, contraction[tensor], contraction.batch_rank, contraction.k_rank, spec
 
 
 def _converted(eqn: JaxprEqn, step: Convert, operands: list[Any], casts: _SharedCasts) -> Array:

@@ -17,6 +17,11 @@ Patterns = Pattern | Iterable[Pattern] | None
 Recipes = Recipe | str | Mapping[Pattern, Recipe | str] | None
 
 SHORTEST_CONTRACTION = 16
+TOO_SMALL = "too small to gain from FP8, by estimate; to convert it, name it in include="
+NONE_GAINS = (
+    "No matmul of this model is large enough to gain from FP8 on an H100, by estimate. All are converted, so expect "
+    "FP8's numerics and less speed than in BF16. To accept that, pass include='*'."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,26 +33,49 @@ class Selection:
     exclude: tuple[Pattern, ...]
     health: bool
     backend: str
+    for_speed: bool = False  # It converts for training, so matmuls that would be slower may be left alone.
 
     @classmethod
     def of(
-        cls, recipe: Recipes, include: Patterns, exclude: Patterns, health: bool = False, backend: str = "auto"
+        cls,
+        recipe: Recipes,
+        include: Patterns,
+        exclude: Patterns,
+        health: bool = False,
+        backend: str = "auto",
+        for_speed: bool = False,
     ) -> "Selection":
         by_pattern = recipe if isinstance(recipe, Mapping) else {"*": recipe}
         recipes = tuple(zip(_listed(by_pattern, "recipe"), map(as_recipe, by_pattern.values()), strict=True))
         included = None if include is None else _listed(include, "include")
         if included == () or not recipes:
             raise ValueError(f"{'include' if recipes else 'recipe'} is empty, so it selects no layer. Leave it out.")
-        return cls(recipes, included, _listed(exclude, "exclude"), bool(health), checked_name(backend))
+        return cls(
+            recipes,
+            included,
+            _listed(exclude, "exclude"),
+            bool(health),
+            checked_name(backend),
+            for_speed and not included,
+        )
 
     @property
     def has_state(self) -> bool:
         return self.health or any(history_len(recipe) for _, recipe in self.recipes)
 
     def choose(
-        self, *paths: str, precision: lax.PrecisionLike = None, contraction: int = SHORTEST_CONTRACTION
+        self,
+        *paths: str,
+        precision: lax.PrecisionLike = None,
+        contraction: int = SHORTEST_CONTRACTION,
+        is_outpaced: bool = False,
     ) -> Recipe | str:
-        """The matmul's recipe, or why it has none. `contraction` is given for a weight that may not be a layer's."""
+        """The matmul's recipe, or why it has none.
+
+        Args:
+            contraction: Given for a weight that may not be a layer's.
+            is_outpaced: The matmul would not gain from FP8, and others of its model would.
+        """
 
         def hits(pattern: Pattern) -> bool:
             return any(_matches(pattern, path) for path in paths)
@@ -66,6 +94,8 @@ class Selection:
         is_layer = all(path.rpartition("/")[2] == "kernel" for path in paths)
         if contraction < SHORTEST_CONTRACTION and not (is_named or is_layer):
             return f"a contraction of {contraction}, shorter than {SHORTEST_CONTRACTION}"
+        if is_outpaced and self.for_speed and not any(map(hits, naming)):
+            return TOO_SMALL
         return next((recipe for pattern, recipe in self.recipes if hits(pattern)), "no recipe's pattern matches it")
 
     def check(self, layers: Collection[str], other_modules: Collection[str]) -> None:

@@ -20,7 +20,7 @@ class Traced:
         graph, state = self._nnx.split(self._objects) if places else (None, {})
         in_state, state_tree = jax.tree.flatten_with_path(state)
         leaves = held + [((*held[places[path[0].key]][0], *path[1:]), leaf) for path, leaf in in_state]  # type: ignore[attr-defined]
-        traced = [i for i, (_, leaf) in enumerate(leaves) if _is_array(leaf) and i not in places]
+        traced = [i for i, (_, leaf) in enumerate(leaves) if is_array(leaf) and i not in places]
         self.arrays = [leaves[i][1] for i in traced]
         self.positions: list[int] = [leaves[i][0][0].idx for i in traced]  # type: ignore[attr-defined]
         self.paths = [_name(leaves[i][0][1:]) for i in traced]
@@ -63,7 +63,7 @@ class Traced:
 _TRACED = object()
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 

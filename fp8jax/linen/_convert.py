@@ -37,7 +37,7 @@ def convert(
     >>> report(model, jax.numpy.ones((4, 8))).converted
     {'layers_0': 'block'}
     """
-    return with_selection(model, Selection.of(recipe, include, exclude, health, backend))
+    return with_selection(model, Selection.of(recipe, include, exclude, health, backend, for_speed=True))
 
 
 def revert(model: Model) -> Model:
@@ -56,10 +56,14 @@ def with_selection(model: Model, *selections: Selection) -> Model:
 
 
 def findings_of(model: nn.Module, args: Any, kwargs: Any) -> Findings:
-    findings = Findings()
-    watched = _converted(model, Conversion(_selections(model), findings))
-    explain(watched.init, jax.random.key(0), *args, **kwargs)  # traces arrays, and passes the rest as they are
-    return findings
+    def traced(findings: Findings) -> Findings:
+        watched = _converted(model, Conversion(_selections(model), findings))
+        explain(watched.init, jax.random.key(0), *args, **kwargs)  # traces arrays, and passes the rest as they are
+        return findings
+
+    # `init` cannot know of larger layers to come, and converts the small ones too. `apply` does know.
+    first = traced(Findings())
+    return traced(Findings(some_gain=True)) if first.has_large_kernel else first
 
 
 def rewritten_kernels(model: nn.Module, variables: Any, args: Any, kwargs: Any) -> set[str]:

@@ -14,13 +14,14 @@ from flax.traverse_util import flatten_dict
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from .._gpus.speedup import TYPICAL_TOKENS, gains_from_fp8
 from .._layers import flax_private
 from .._layers.geometry import Geometry
 from .._layers.report import ATTENTION, Layer, Report, is_large, shortfall, why_left_alone
 from .._layers.site import why_not_convertible
 from .._quant.recipes import Recipe, as_recipe
 from .._quant.state import holds_scales
-from .._transforms.selection import Selection
+from .._transforms.selection import NONE_GAINS, Selection
 from ._layers import STOCK_LAYERS, DotGeneral, InFP8, call_in_fp8, geometry_of, overridden
 from ._variables import FROZEN, frozen_variable, is_ours, with_collections_among_params
 
@@ -33,7 +34,9 @@ _current: contextvars.ContextVar["_Call | None"] = contextvars.ContextVar("fp8ja
 class Findings:
     """The layers that a call reached, by path."""
 
-    def __init__(self) -> None:
+    def __init__(self, some_gain: bool = False) -> None:
+        self.some_gain = some_gain  # whether it was known beforehand that some layers gain from FP8
+        self.has_large_kernel = False  # whether the variables said so afterwards
         self.rows: dict[str, Layer] = {}
         self.kernels: dict[str, tuple[Geometry, Recipe]] = {}  # of the FP8 layers that are not frozen
         self.sizes: dict[tuple[str, str], int] = {}  # of the weights, by their module's path and their name
@@ -62,8 +65,8 @@ class Conversion:
         outer = _current.get()
         if module.scope is None or (outer is not None and outer.conversion == self):
             return method(module, *args, **kwargs)
-        call = _Call(self, self.findings or (outer.findings if outer else Findings()))
-        flax_private.key_traces_by(module, self)
+        call = _Call(self, self.findings or (outer.findings if outer else Findings(self.has_large_kernel(module))))
+        flax_private.key_traces_by(module, (self, call.findings.some_gain))
         token = _current.set(call)
         try:
             with nn.intercept_methods(call.intercept):
@@ -79,11 +82,20 @@ class Conversion:
             call.finish(module, saw_all=name == "__call__" or not module.is_initializing())
         return result
 
-    def choose(self, path: str, precision: lax.PrecisionLike = None) -> _Choice | str:
+    def has_large_kernel(self, module: nn.Module) -> bool:
+        """Whether a selected layer of the module gains from FP8. A kernel's two longest axes stand for its matrix."""
+        for key, value in flatten_dict(dict(module.variables.get("params", {}))).items():
+            if key[-1] == "kernel" and not isinstance(self.choose("/".join((*module.path, *key[:-1]))), str):
+                shapes = [np.shape(leaf) for leaf in jax.tree.leaves(value) if np.ndim(leaf) > 1]
+                if any(gains_from_fp8(TYPICAL_TOKENS, *sorted(shape)[-2:]) for shape in shapes):
+                    return True
+        return False
+
+    def choose(self, path: str, precision: lax.PrecisionLike = None, is_outpaced: bool = False) -> _Choice | str:
         """How the layer at `path` multiplies, or why it is left alone."""
         reasons = []
         for selection in self.selections:
-            choice = selection.choose(path, precision=precision)
+            choice = selection.choose(path, precision=precision, is_outpaced=is_outpaced)
             if isinstance(choice, Recipe):
                 return _Choice(choice, selection.backend, selection.health)
             reasons.append(choice)
@@ -104,7 +116,7 @@ class _Call:
             return proceed(*args, **kwargs)
         if flax_private.maps_a_variable(context) and holds_scales(args[0]):
             return args[1]
-        flax_private.key_traces_by(module, self.conversion)
+        flax_private.key_traces_by(module, (self.conversion, self.findings.some_gain))
         path = "/".join(module.path)
         choice = self.conversion.choose(path)
         if isinstance(module, InFP8) and method.__module__ == InFP8.__module__:
@@ -112,7 +124,8 @@ class _Call:
         if isinstance(module, STOCK_LAYERS) and method in _STOCK_CALLS:
             if isinstance(module, InFP8):
                 return proceed(*args, **kwargs)
-            choice = self.conversion.choose(path, module.precision)
+            is_outpaced = self.findings.some_gain and _is_narrow(module, args, kwargs)
+            choice = self.conversion.choose(path, module.precision, is_outpaced)
             return self._stock_layer(module, path, choice, proceed, args, kwargs)
         result = proceed(*args, **kwargs)
         self._other_module(module, path, context.method_name, wanted=not isinstance(choice, str))
@@ -125,6 +138,7 @@ class _Call:
         for key, value in flat.items():
             if key[0] == "params" or key[-1] in _KERNELS:
                 findings.sizes[paths[key], key[-1]] = sum(map(np.size, jax.tree.leaves(value)))
+        findings.has_large_kernel = self.conversion.has_large_kernel(module)
         if saw_all:
             layers = dict.fromkeys([*findings.rows, *(paths[key] for key in flat if _is_matrix(flat[key]))])
             for selection in self.conversion.selections:
@@ -137,6 +151,10 @@ class _Call:
             saw_none = module.is_initializing() and saw_all and not self.accounted_for
             if message := shortfall(self.unreachable, not saw_none):
                 warnings.warn(message, stacklevel=4)
+            in_fp8 = [row for row in findings.rows.values() if row.recipe]
+            none_gains = in_fp8 and all(row.too_narrow for row in in_fp8) and not findings.has_large_kernel
+            if none_gains and saw_all and self.conversion.selections[0].for_speed:
+                warnings.warn(NONE_GAINS, stacklevel=4)
 
     def _own_layer(self, layer: Any, path: str, choice: _Choice | str, proceed: Any, args: Any, kwargs: Any) -> Any:
         with overridden(layer, **({} if isinstance(choice, str) else choice._asdict())):
@@ -185,6 +203,24 @@ class _Call:
             rows.setdefault(path, Layer(path, kind, None, why))
             if wanted:
                 self.holders[path] = matrices
+
+
+def _is_narrow(layer: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a stock layer is too small to gain from FP8. A frozen one is not asked."""
+    if frozen_variable(layer, "kernel_data") is not None:
+        return False
+
+    def init(*arrays: Any) -> Any:
+        token = _current.set(None)
+        try:
+            return layer.clone(parent=None).init(jax.random.key(0), *arrays, **kwargs)["params"]["kernel"]
+        finally:
+            _current.reset(token)
+
+    # Before the layer has run under `init`, only a copy of it can tell the shape of its kernel.
+    stored = layer.get_variable("params", "kernel")
+    (kernel,) = jax.tree.leaves(jax.eval_shape(lambda: init(*args)) if stored is None else stored)
+    return geometry_of(layer, kernel.shape, *args, **kwargs).too_narrow
 
 
 def _is_matrix(value: Any) -> bool:

@@ -17,7 +17,7 @@ from .._layers.site import Site, promoted, refuse_obstacle
 from .._ops.matmul import dot_general
 from .._quant.blocks import scale_shape
 from .._quant.qarray import QArray
-from .._quant.recipes import Recipe, as_recipe
+from .._quant.recipes import Recipe, as_recipe, for_layers
 from ._variables import frozen_variable, scale_state
 
 STOCK_LAYERS = (nn.Dense, nn.DenseGeneral, nn.Einsum, nn.Conv)
@@ -84,7 +84,8 @@ class DotGeneral(InFP8):
 
     @nn.compact
     def __call__(self, lhs: Any, rhs: Any, dimension_numbers: Any, *args: Any, **kwargs: Any) -> jax.Array:
-        recipe = as_recipe(self.recipe)
+        (_, contracting), (_, batch) = dimension_numbers
+        recipe = for_layers(as_recipe(self.recipe), Geometry(rhs.shape, tuple(contracting), tuple(batch)).outputs)
         state = scale_state(self, recipe, self.health)
         return dot_general(
             lhs, rhs, dimension_numbers, *args, recipe=recipe, state=state, backend=self.backend, **kwargs

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from .._layers.site import why_not_convertible
 from .._quant.recipes import Recipe, as_recipe
 from .._quant.state import SCALES_NAME
 from .._transforms.explain import explain
-from .._transforms.selection import Patterns, Recipes, Selection
+from .._transforms.selection import NONE_GAINS, Patterns, Recipes, Selection
 from ._linear import DROP_INS, DropIn
 from ._projection import Projection, Scales
 
@@ -44,15 +44,22 @@ def convert(
 
     Returns:
         A report of each layer that was converted, each that was left alone, and why. If that is none, or large
-        matrices are out of reach, it also warns. A layer with `precision=HIGHEST` stays unless `include` names it.
+        matrices are out of reach, it also warns. Unless `include` names it, a layer stays as it is if it has
+        `precision=HIGHEST`, or is too small to gain from FP8 while others gain. If none gains, all are converted, with
+        a warning.
 
     >>> convert(nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)), "block").skipped
     {'lora': 'holds lora_a, lora_b outside any stock layer'}
     """
-    selection = Selection.of(recipe, include, exclude, health, backend)
-    apply_selection(nnx.clone(checked_model(model)), selection)  # a refusal must not leave the model half converted
-    report = apply_selection(model, selection)
+    selection = Selection.of(recipe, include, exclude, health, backend, for_speed=True)
+    # A refusal must not leave the model half converted, so a copy goes first.
+    in_fp8 = [row for row in apply_selection(nnx.clone(checked_model(model)), selection) if row.recipe]
+    narrow = {row.path for row in in_fp8 if row.too_narrow}
+    some_gain = len(narrow) < len(in_fp8)
+    report = apply_selection(model, selection, narrow if some_gain else ())
     warn_of_shortfall(model, selection, report)
+    if narrow and not some_gain and selection.for_speed:
+        warnings.warn(NONE_GAINS, stacklevel=2)
     return report
 
 
@@ -68,12 +75,12 @@ def revert(model: nnx.Module) -> None:
             object.__setattr__(layer, "__class__", stock)
 
 
-def apply_selection(model: nnx.Module, selection: Selection) -> Report:
+def apply_selection(model: nnx.Module, selection: Selection, outpaced: Collection[str] = ()) -> Report:
     rows: list[Layer] = []
     listed: list[str] = []
     others: list[str] = []
     for module, paths in modules_of(model):
-        row = _converted(module, paths, selection)
+        row = _converted(module, paths, selection, paths[0] in outpaced)
         rows += [row] if row else []
         (listed if row else others).extend(paths)
     selection.check(listed, others)
@@ -155,11 +162,15 @@ def row_of(module: Any, path: str) -> Layer | None:
     return Layer(path, type(module).__name__, None, why) if why else None
 
 
-def _converted(module: Any, paths: list[str], selection: Selection) -> Layer | None:
+def _converted(module: Any, paths: list[str], selection: Selection, is_outpaced: bool) -> Layer | None:
     is_ours = isinstance(module, Projection)
     if not is_ours and (not isinstance(module, tuple(DROP_INS)) or _obstacle(module)):
         return row_of(module, paths[0])
-    choice = selection.choose(*paths, precision=None if is_ours else module.precision)
+    choice = (
+        selection.choose(*paths)
+        if is_ours
+        else selection.choose(*paths, precision=module.precision, is_outpaced=is_outpaced)
+    )
     if not isinstance(choice, Recipe):
         return row_of(module, paths[0]) if is_ours else Layer(paths[0], type(module).__name__, None, choice)
     why = f"was {as_recipe(module.recipe).name}" if is_ours and module.recipe != choice else "converted"

@@ -29,6 +29,8 @@ _ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 class Kernel(Projection):
     """One of the two weights of `SwiGLU`, with its own recipe and state."""
 
+    _may_be_a_head = False
+
     def __init__(self, kernel: Array, recipe: Recipe | str | None, backend: str, health: bool) -> None:
         self.kernel, self.kernel_shape = nnx.Param(kernel), kernel.shape
         self._use_fp8(recipe, backend, health)

@@ -17,7 +17,7 @@ from .._quant import tally
 from .._quant.blocks import scale_shape
 from .._quant.operand import Prepared
 from .._quant.qarray import QArray, full_block
-from .._quant.recipes import Recipe, as_recipe, history_len
+from .._quant.recipes import Recipe, as_recipe, for_layers, history_len
 from .._quant.state import SCALES_NAME, ScaleState, adapt_state, init_state
 
 Model = TypeVar("Model")
@@ -60,6 +60,7 @@ class Projection(nnx.Module):
     probe: Probed
     recipe: Recipe
     backend: str
+    _may_be_a_head = True
 
     @property
     def scale_state(self) -> ScaleState | None:
@@ -147,7 +148,8 @@ class Projection(nnx.Module):
         return kernel if held is None else held.get_value().with_weight(kernel)
 
     def _fp8_options(self) -> dict[str, Any]:
-        return {"recipe": self.recipe, "state": self.scale_state, "backend": self.backend}
+        recipe = for_layers(as_recipe(self.recipe), self._geometry().outputs if self._may_be_a_head else 0)
+        return {"recipe": recipe, "state": self.scale_state, "backend": self.backend}
 
     def _site(self) -> Site:
         held = (getattr(self, name).get_value() if hasattr(self, name) else None for name in ("input_scale", "probe"))

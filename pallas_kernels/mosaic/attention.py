@@ -155,7 +155,7 @@ def attention(inputs: Inputs, *, causal: bool, interpret: bool) -> Results:
         grid_names=("cta",),
         **launch_options("fp8_attention", interpret),
     )
-    with cost.declared(cost.attention_seconds(4 * batch * queries * keys * features / (1 + causal))):
+    with cost.declared(cost.Work(kind="fp8 attention", flops=4 * batch * queries * keys * features / (1 + causal))):
         return Results(*run(inputs))
 
 

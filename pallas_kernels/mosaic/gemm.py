@@ -6,6 +6,7 @@ output tile to the next, so the next tile's loads overlap this tile's epilogue, 
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ from .fusion import fusion_of
 from .mainloop import Mainloop
 from .memory import ROWS, STAGING_SLOTS, Ref, launch_options, swizzled
 from .pipeline import Operands, Pipeline
-from .scheduler import Scheduler, Tile
+from .scheduler import GroupedAlongK, Scheduler, Tile
 
 _REGISTERS = 504  # for one thread of each of the three warpgroups together
 _SPARE_BYTES = 2048  # of shared memory, beside a pipeline of 192 KiB, wide staging buffers and the barriers
@@ -66,7 +67,7 @@ def launch_gemm(
     fused: FusedEpilogue | None = None,
 ) -> Any:
     """The operands and the result have the axes of the scheduler's batch, which come back flattened."""
-    (scales, promote, out_dtype, tiles), batch, is_grouped = plan, scheduler.batch, scheduler.table is not None
+    (scales, promote, out_dtype, tiles, _), batch, is_grouped = plan, scheduler.batch, scheduler.table is not None
     arithmetic, consumers = Arithmetic(interpret), tiles.rows // ROWS
     planned = fusion_of(fused, plan, result.shape[-1], arithmetic)
     is_crowded = scales is GemmScales.BLOCK_1D1D or tiles.mainloop in ("split", "overlapped")
@@ -131,7 +132,7 @@ def launch_gemm(
         # Pallas lowers the false branch twice, so that is the short one.
         lax.cond(lax.axis_index("warpgroup") < consumers, consume, produce)
 
-    name, out, overwritten = "fp8_gemm_grouped" if is_grouped else "fp8_gemm", batch.flatten(result), []
+    name, out, overwritten = f"fp8_gemm{'_grouped' * is_grouped}_{cost.sums_of(plan)}", batch.flatten(result), []
     if fused is not None:
         name += "_" + fused.name.replace("-", "_")
     if isinstance(fused, Accumulate):
@@ -154,7 +155,18 @@ def launch_gemm(
         **launch_options(name, interpret, unsafe_no_auto_barriers=True),
     )
     operands = batch.flatten(whole)
-    flops = 2 * SCALE_BLOCK * scheduler.steps * result.size
-    with cost.declared(cost.gemm_seconds(flops, cost.nbytes((whole, result)), scales, promote)), variance_unchecked():
+    with cost.declared(_work(whole, result, scheduler, plan, fused)), variance_unchecked():
         results = run(overwritten, (operands, scheduler.table, fused))
     return results if planned.has_amax else results[0]
+
+
+def _work(
+    whole: Operands, result: jax.ShapeDtypeStruct, scheduler: Scheduler, plan: GemmPlan, fused: FusedEpilogue | None
+) -> cost.Work:
+    (*batch, m, n), k = result.shape, whole.a.shape[-1]
+    if scheduler.table is None:
+        work = cost.gemm_work(plan, m, k, n, scheduler.sms, math.prod(batch))
+    else:  # The grouped side of the buffers has room for the worst case.
+        m, k = (m, plan.grouped_rows or k) if isinstance(scheduler, GroupedAlongK) else (plan.grouped_rows or m, k)
+        work = cost.Work(kind="grouped", flops=2 * m * k * n)
+    return dataclasses.replace(work, bytes=cost.nbytes((whole, result, fused)))

@@ -38,7 +38,6 @@ def along_k(offsets: Array, *arrays: Array, plan: GemmPlan, sms: int, interpret:
     steps = jnp.diff(edges)
     order = jnp.argsort(-steps).astype(jnp.int32)
     table = jnp.stack([order, edges[order], steps[order], jnp.full(groups, jnp.sum(steps > 0), jnp.int32)])
-    # The mean of the steps serves only to estimate the time.
     scheduler = GroupedAlongK(tiles, Batch((groups,)), grid, -(-k // SCALE_BLOCK // groups), sms, table)
     return launch_gemm(whole, jax.ShapeDtypeStruct((groups, m, n), plan.out_dtype), scheduler, plan, interpret)
 

@@ -104,7 +104,8 @@ def launch_cast(
         **launch_options(f"{plan.name(bool(earlier))}_{type(prologue).__name__.lower()}", interpret),
     )
     operands = batch.flatten((earlier, (loader.arrays, inputs)))
-    with cost.declared(cost.cast_seconds(0 if earlier else cost.nbytes((operands, results)))):
+    moved = 0 if earlier else cost.nbytes((operands, results))  # The second cast is rare.
+    with cost.declared(cost.cast_work(plan, prologue, moved)):
         flat = run(*operands)
     data, summary, *rest = batch.unflatten(flat)
     return CastResults(data, *rest), summary

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from .. import cost
 from ..blocks import SCALE_BLOCK
 from ..jax_private import pallas_call, triton_fp8_dot
 from ..launch import launcher
@@ -20,7 +21,7 @@ _NEVER = 2**30
 @launcher
 def gemm(a: Array, b: Array, a_scale: Array, b_scale: Array, *, plan: GemmPlan, interpret: bool) -> Array:
     """`plan.tiles` must divide the result, and be `TILE` wide where there are scales along K."""
-    (m, k), n, (scales, promote, out_dtype, tiles) = a.shape, b.shape[0], plan
+    (m, k), n, (scales, promote, out_dtype, tiles, _) = a.shape, b.shape[0], plan
     down, across = m // TILE, n // tiles.columns
     dot, products = triton_fp8_dot().bind, Products(interpret)
 
@@ -45,14 +46,17 @@ def gemm(a: Array, b: Array, a_scale: Array, b_scale: Array, *, plan: GemmPlan, 
             total = products.times(total, *smaller_first(*pair))
         out[rows, columns] = total.astype(out_dtype)
 
-    return pallas_call(
+    run = pallas_call(
         kernel,
         jax.ShapeDtypeStruct((m, n), out_dtype),
         grid=(down * across,),
         compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=tiles.stages),
         interpret=interpret,
-        name="fp8_gemm_triton",
-    )(a, b, a_scale, b_scale)
+        name=f"fp8_gemm_{cost.sums_of(plan)}_triton",
+    )
+    moved = cost.nbytes((a, b)) + m * n * out_dtype.itemsize
+    with cost.declared(cost.Work(kind="triton promoted" if promote else "triton", flops=2 * m * k * n, bytes=moved)):
+        return run(a, b, a_scale, b_scale)
 
 
 def _span(index: Array, length: int) -> Any:

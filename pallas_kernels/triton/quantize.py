@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from .. import cost
 from ..blocks import PER_ROW
 from ..jax_private import pallas_call
 from ..launch import launcher
@@ -55,17 +56,18 @@ def quantize(x: Array, scales: dict[int, Array], redo: Redo | None, *, plan: Cas
         tile = pl.program_id(0)
         pl.when(flag is None or flag[0] != 0)(lambda: cast_tile(x, scales, CastResults(*out), tile))
 
-    return CastResults(
-        *pallas_call(
-            kernel,
-            tuple(plan.results(x.shape, tiles=down * across)),
-            grid=(down * across,),
-            input_output_aliases={index: index for index in range(len(earlier))},
-            compiler_params=pltriton.CompilerParams(num_warps=8),
-            interpret=interpret,
-            name=f"{plan.name(redo is not None)}_triton",
-        )(earlier, x, scales, flag)
+    results = plan.results(x.shape, tiles=down * across)
+    run = pallas_call(
+        kernel,
+        tuple(results),
+        grid=(down * across,),
+        input_output_aliases={index: index for index in range(len(earlier))},
+        compiler_params=pltriton.CompilerParams(num_warps=8),
+        interpret=interpret,
+        name=f"{plan.name(redo is not None)}_triton",
     )
+    with cost.declared(cost.Work(kind="triton cast", bytes=0 if redo else cost.nbytes((x, results)))):
+        return CastResults(*run(earlier, x, scales, flag))
 
 
 def _divide(x: Array, scale: Array, interpret: bool) -> Array:

@@ -63,9 +63,9 @@ def test_the_tuning_piece_times_a_fused_epilogue_beside_two_passes(tmp_path, mon
     monkeypatch.setattr(sizes, "tuned_layers", lambda small, model: {"gate_up": (128, 128, 256)})
     (tmp_path / "left_out.json").write_text('["cublaslt"]')
     works = dict(tune(True, tmp_path, "8B", "current"))
-    apart, fused = works["epilogue, 8B gate_up forward, swiglu-amax"]["seconds"].values()
+    apart, *fused = works["epilogue, 8B gate_up forward, swiglu-amax"]["seconds"].values()
     figures = {figure.name: figure.value for figure in targets.figures(works)}
-    assert figures["Epilogue, 8B gate_up forward, swiglu-amax, over two passes"] == apart / fused
+    assert figures["Epilogue, 8B gate_up forward, swiglu-amax, over two passes"] == apart / min(fused)
 
 
 def test_the_bf16_peer_of_the_experts_is_the_same_layer():
@@ -108,7 +108,7 @@ def test_figures_are_over_the_fastest_peer():
 
 
 def test_tuned_figures_take_our_best_kernel_over_cublaslt_at_the_same_shape():
-    times = {"current": {"plain": 4.0, "split-2": 2.5, "cublaslt": 2.0}, "block": {"plain": 5.0, "pingpong": 4.0}}
+    times = {"current": {"plain": 4.0, "split-8": 2.5, "cublaslt": 2.0}, "block": {"plain": 5.0, "pingpong": 4.0}}
     names = [f"8B {layer} {gemm}" for layer in ("qkv", "out", "gate_up", "down") for gemm in ("dgrad", "wgrad")]
     works = {f"tuning, {name}, {recipe}": {"seconds": times[recipe]} for name in names for recipe in times}
     figures = {figure.name.split(", ")[1]: figure.value for figure in targets.figures(works) if "best" in figure.name}

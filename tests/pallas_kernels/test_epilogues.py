@@ -1,5 +1,7 @@
 """The Mosaic GEMM with a fused epilogue."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from tests.pallas_kernels.test_variants import H100, abstract, compiles
 def fused(out_dtype, promote, mainloop="plain", columns=256):
     def multiply(backend, a, b, epilogue):
         gemm = Gemm.of(a, b, out_dtype=out_dtype, promote=promote, epilogue=epilogue.name)
+        gemm = dataclasses.replace(gemm, may_split=True)
         offered = backend.candidates(gemm)
         tiles = next(tiles for tiles in offered if variant_of(tiles) == mainloop and columns in (None, tiles.columns))
         return backend.gemm(gemm, a, b, None, epilogue, tiles=tiles)
@@ -65,7 +68,7 @@ def test_the_amax_of_a_swiglu(backend, dtype, gelu, promote, columns, rows):
     [
         (BF16, False, "plain", 256, 250),
         (F32, True, "plain", 128, 100),
-        (BF16, False, "split-2", None, 256),
+        (BF16, False, "split-8", None, 256),
         (BF16, False, "pingpong", None, 256),
     ],
     ids=str,
@@ -93,7 +96,7 @@ def test_a_value_that_stands_out_is_found_wherever_it_lies_and_so_is_a_nan(backe
 
 @pytest.mark.parametrize("backend", MOSAICS)
 @pytest.mark.parametrize(
-    ("case", "mainloop"), [("promoted", "plain"), ("1D1D", "pingpong"), ("rows", "plain"), ("promoted", "split-2")]
+    ("case", "mainloop"), [("promoted", "plain"), ("1D1D", "pingpong"), ("rows", "plain"), ("promoted", "split-8")]
 )
 def test_adding_changes_one_matrix_of_the_stack(backend, case, mainloop):
     a, b, product = operands(case, *shape_for(backend, 256, 256))

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import fp8jax
-from benchmarks import traffic
+from fp8jax._perf import hlo
 from pallas_kernels import h100
 from pallas_kernels.epilogues import Accumulate
 from tests.oracle import error, gaussian
@@ -18,10 +18,10 @@ from tests.pallas_kernels.test_epilogues import fused
 from tests.pallas_kernels.test_variants import H100, abstract, compiles
 
 
-def is_torn(hlo):
+def is_torn(text):
     """For each array that a kernel overwrites: whether XLA gave its operand and its result different memory."""
-    for name, body in traffic.computations(hlo).items():
-        by_name = {each.name: each for each in body}
+    for name, by_name in hlo.computations(text).items():
+        body = by_name.values()
 
         def source(value, by_name=by_name):
             return source(by_name[value.operands[0]]) if value.opcode == "bitcast" else value

@@ -1,5 +1,6 @@
 """The variants of the Mosaic GEMM that a tuning table can switch on."""
 
+import dataclasses
 import functools
 
 import jax
@@ -37,7 +38,9 @@ def abstract(case, m, n, k):
 
 def candidates(backend, variant, *problem):
     a, b, out_dtype, promote = abstract(*problem)
-    offered = backend.candidates(Gemm.of(a, b, out_dtype=out_dtype, promote=promote))
+    offered = backend.candidates(
+        dataclasses.replace(Gemm.of(a, b, out_dtype=out_dtype, promote=promote), may_split=True)
+    )
     return [tiles for tiles in offered if variant_of(tiles) == variant]
 
 
@@ -45,8 +48,8 @@ def candidates(backend, variant, *problem):
 @pytest.mark.parametrize(
     ("variant", "case", "steps"),
     [
-        ("split-2", "promoted", 5),
-        ("split-4", "rows by tensor", 8),
+        ("split-8", "promoted", 19),
+        ("split-8", "rows by tensor", 8),
         ("pingpong", "1D2D", 3),
         ("overlapped", "1D2D", 4),
         ("overlapped", "1D1D", 3),
@@ -90,7 +93,7 @@ def test_under_vmap_cublaslt_gives_way_to_the_kernel():
     [
         pytest.param(*values, marks=compiles)
         for values in [
-            ("split-2", "promoted", 8704, "64x256x32"),
+            ("split-8", "promoted", 8704, "64x256x32"),
             ("pingpong", "1D1D", 8704, "64x128x32"),
             ("overlapped", "1D2D", 8704, "64x128x32"),
             ("few-rows", "fast", 16, "64x32x32"),

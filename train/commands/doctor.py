@@ -40,7 +40,7 @@ def doctor(
             say("  An NVIDIA driver is here, but JAX does not use it. Unset JAX_PLATFORMS, or install 'jax[cuda13]'.")
     say(f"Compiling for an absent H100: {'works' if h100.available() else f'needs `{h100.INSTALL}`'}")
     table, path = tuning.table_for(device.device_kind), tuning.default_path(device.device_kind)
-    tuned = f"{path}, {len(table.backends)} layers" if table else "none; `fp8jax tune` makes one on a GPU"
+    tuned = f"{path}, {len(table.tiles)} GEMMs" if table else "none; `fp8jax tune` makes one on a GPU"
     say(f"Tuning table: {tuned}")
 
     say("xla: every recipe")
@@ -65,19 +65,23 @@ def _verdicts(backend: "KernelBackend", target: "Target", test: bool) -> Iterato
     """For each recipe, dense and with groups; for attention; and for the kernels that only a tuning table turns on."""
     from fp8jax._backends import cases, check
 
-    def verdict(fault: str | None) -> str:
+    requests = list(_requests(target))
+    kinds = [request.kernels for _, request in requests if not backend.why_not(request)]
+    tuned = cases.TUNED_KERNELS if backend.name == "mosaic" else ()
+    checked = list(dict.fromkeys([*kinds, *tuned])) if test else []
+    # On a GPU a kernel may hang, so each kind has a process of its own.
+    faults = {} if backend.interpret else check.faults_in_child_processes(backend, checked)
+
+    def verdict(kernels: str) -> str:
+        fault = check.fault_of(backend, kernels) if test and backend.interpret else faults.get(kernels)
         return f"WRONG: {fault}" if fault else "matches xla" if test else "supported, not tested"
 
-    for name, request in _requests(target):
+    for name, request in requests:
         if not (reason := backend.why_not(request)):
-            yield name, verdict(check.fault_of(backend, request.kernels) if test else None)
+            yield name, verdict(request.kernels)
         elif not request.groups:
             yield name, f"left to xla, because {reason}"
-    if backend.name == "mosaic":
-        # On a GPU one of these may hang, so each has a process of its own.
-        faults = check.faults_in_child_processes(cases.TUNED_KERNELS) if test and not backend.interpret else {}
-        for name in cases.TUNED_KERNELS:
-            yield name, verdict(check.fault_of(backend, name) if test and backend.interpret else faults.get(name))
+    yield from ((name, verdict(name)) for name in tuned)
 
 
 def _requests(target: "Target") -> Iterator[tuple[str, "Request"]]:

@@ -11,13 +11,15 @@ import jax
 import typer
 
 from fp8jax._gpus.speedup import gains_from_fp8
-from pallas_kernels.gpus import GPUS
+from fp8jax._perf.estimate import COMPILER_OPTIONS, peak_bytes
+from pallas_kernels.gpus import GPUS, rates_of
 
 from ..config import Config, choice
 from ..config.load import load_config
 from ..errors import UserError
 from ..models.costs import flops_per_token, weight_count
 from ..parallel.mesh import MeshShape, mesh_shape
+from ..run.duration import step_seconds
 from ..run.footprint import Footprint, device_gemms, largest_batch, serving_memory, training_memory
 from .options import ConfigName, Overrides
 
@@ -36,8 +38,8 @@ def plan(
     price: Annotated[str | None, typer.Option(help="The price of one GPU-hour.")] = None,
     throughput: Annotated[str | None, typer.Option(help="Measured tokens a second, of all devices together.")] = None,
     utilization: Annotated[
-        str, typer.Option(help="Without --throughput: the share of the GPU's BF16 peak that is reached.")
-    ] = "40%",
+        str | None, typer.Option(help="In place of the cost model: the share of the GPU's BF16 peak that is reached.")
+    ] = None,
     use_compiler: Annotated[bool, typer.Option("--compile", help="Take the peak from XLA's analysis.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
@@ -51,7 +53,7 @@ def plan(
     shape = mesh_shape(fp8, count)
     report: dict[str, Any] = {"gpu": gpu, "mesh": vars(shape), "weights": weight_count(fp8.model)}
     if tokens is not None:
-        report["estimate"] = _estimate(fp8, gpu, count, tokens, price, throughput, utilization)
+        report["estimate"] = _estimate(fp8, gpu, shape, tokens, price, throughput, utilization)
     elif price is not None or throughput is not None:
         raise UserError("Days and cost need a token count. Add one, as in --tokens 300B.")
     report["gains_from_fp8"] = _gaining_layers(fp8, shape)
@@ -69,14 +71,7 @@ def compile_step(config: Config, devices: int, b200: bool = False) -> jax.stages
     except (RuntimeError, ValueError) as error:
         raise UserError(str(error)) from error
     step, arguments = abstract_step(config, targets)
-    # With no GPU to tune on, XLA would give every 16-bit GEMM to Triton. On a real GPU it mostly picks cuBLAS.
-    return step.lower(*arguments).compile({"xla_gpu_enable_triton_gemm": False})
-
-
-def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    memory: Any = compiled.memory_analysis()
-    inputs = memory.argument_size_in_bytes - memory.alias_size_in_bytes
-    return inputs + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    return step.lower(*arguments).compile(COMPILER_OPTIONS)
 
 
 def _bf16_and_fp8(config: Config) -> dict[str, Config]:
@@ -122,10 +117,20 @@ def _gaining_layers(config: Config, shape: MeshShape) -> dict[str, bool]:
 
 
 def _estimate(
-    config: Config, gpu: str, devices: int, tokens: str, price: str | None, throughput: str | None, utilization: str
+    config: Config,
+    gpu: str,
+    shape: MeshShape,
+    tokens: str,
+    price: str | None,
+    throughput: str | None,
+    utilization: str | None,
 ) -> dict[str, Any]:
+    devices = shape.devices
     if throughput is not None:
         rate, basis = _number("--throughput", throughput), "the throughput that you gave"
+    elif utilization is None:
+        rate = config.data.batch_size * config.data.seq_len / step_seconds(config, shape, rates_of(GPUS[gpu]))
+        basis = "the cost model" + ", with all communication hidden" * (devices > 1)
     else:
         share = _number("--utilization", utilization)
         if share > 2:  # FP8's peak is twice BF16's

@@ -30,15 +30,18 @@ def tune(
         Path | None, typer.Option(help="A table for fp8jax.load_tuning. Default: the one that is read unasked.")
     ] = None,
 ) -> None:
-    """Time tiles, mainloops and backends on this GPU, check each against xla, and add the fastest to a table."""
+    """Time the kernels for each GEMM on this GPU, check each against xla, and add the fastest to a table."""
     shapes = [parse_shape(text) for text in shape or ()]
     settings = None if config is None else load_config(config, overrides or ())
 
     import jax
 
     import fp8jax
+    from fp8jax._backends.child import Child
     from fp8jax._gpus import tuning
-    from fp8jax._perf.tune import tune_layer
+    from fp8jax._gpus.target import Target
+    from fp8jax._perf.search import TWO_PASSES
+    from fp8jax._perf.tune import Tuner, layer_jobs
 
     try:
         recipes = [fp8jax.get_recipe(name.strip()) for listed in recipe or () for name in listed.split(",")]
@@ -47,7 +50,7 @@ def tune(
     recipes = recipes or [settings.precision.build_recipe() if settings else fp8jax.CurrentScaling()]
     if not all(chosen.uses_fp8 for chosen in recipes):
         raise UserError("bf16 runs no FP8 kernel, so it has nothing to tune. Name a recipe, as in --recipe current.")
-    kind = _gpu().device_kind
+    kind = (device := _gpu()).device_kind
     if settings is not None:
         shapes += layer_shapes(settings, jax.device_count() * (settings.distributed.process_count or 1))
     if not shapes:
@@ -58,13 +61,15 @@ def tune(
     if out and path.exists() and (table is None or table.device_kind != kind):
         raise UserError(f"{path} is not a tuning table for {kind}. Remove it, or give another --out.")
     table = table or tuning.Table(kind)
-    left_out = _faulty_variants()
-    for fault in left_out.values():
-        say(f"Left out {fault}")
-    for chosen in recipes:
-        for m, k, n, *groups in dict.fromkeys(shapes):
-            say(f"{chosen.name}, [{m}, {k}] @ {[*groups, k, n]}")
-            tune_layer(table, chosen, (m, k, n, *groups), lambda line: say(f"  {line}"), left_out)
+    jobs = [job for of in recipes for size in shapes for job in layer_jobs(of, Target.of_device(device), *size)]
+    if not jobs:
+        raise UserError(f"On {kind} these recipes run on the xla backend, which has nothing to tune.")
+    with Child(device) as child:
+        tuner = Tuner(table, child, say)
+        for job in {job.key: job for job in jobs}.values():
+            if seconds := tuner.solve(job):
+                winner = table.tiles.get(job.key, TWO_PASSES)
+                say(f"{job.key}: {winner}, {next(iter(seconds.values())) / seconds[winner]:.2f}× the default's speed")
             table.write(path)
     say(f"Wrote {path}." + (f" Use it with fp8jax.load_tuning({str(path)!r})." if out else " fp8jax reads it unasked."))
 
@@ -76,13 +81,6 @@ def _gpu() -> "jax.Device":
     if device.platform != "gpu":
         raise UserError(f"Tuning times kernels on a GPU, and JAX sees only {device.device_kind}. Try `fp8jax doctor`.")
     return device
-
-
-def _faulty_variants() -> dict[str, str]:
-    from fp8jax._backends import cases, check, mosaic
-
-    has_variants = not mosaic.Mosaic(device_kind=_gpu().device_kind).why_not_here()
-    return check.faults_in_child_processes(cases.TUNED_KERNELS) if has_variants else {}
 
 
 def parse_shape(text: str) -> Shape:

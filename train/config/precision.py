@@ -1,7 +1,7 @@
 """The `precision.*` keys. The recipes' names, options, defaults and limits are the library's."""
 
 import dataclasses
-import typing
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from ..errors import UserError
 from .values import canonical, one_of, within
 
 RECIPES = (*recipes.RECIPES, "bf16")
+_GEMM_LISTS = ("fast_accumulation", "high_precision")
 _8_BIT_RECIPES = [name for name, kind in recipes.RECIPES.items() if jnp.finfo(kind.forward_dtype).bits == 8]
 
 
@@ -25,7 +26,9 @@ def _as_key(option: dataclasses.Field) -> tuple[str, object, object]:
     """Dtypes and lists of GEMMs have another default in each recipe. Their key's is None, for the recipe's own."""
     if option.type in (bool, int, float, str):
         return option.name, option.type, option.default
-    return option.name, list[str] | None if typing.get_origin(option.type) is tuple else str | None, None
+    if option.type == int | None:
+        return option.name, option.type, None
+    return option.name, list[str] | None if option.name in _GEMM_LISTS else str | None, None
 
 
 _OPTIONS = {name: option for kind in recipes.RECIPES.values() for name, option in _options_of(kind).items()}
@@ -43,6 +46,7 @@ class PrecisionConfig(_RecipeOptions):
     backend: str = one_of("auto", "auto", "xla", "mosaic", "triton")
     head: str = one_of("bf16", *RECIPES)
     attention: str = one_of("bf16", *_8_BIT_RECIPES, "bf16")
+    tune: str = one_of("auto", "auto", "on", "off")
     keep_first: int = within(0, 0)
     keep_last: int = within(0, 0)
     fp8_residuals: bool = False
@@ -69,9 +73,12 @@ class PrecisionConfig(_RecipeOptions):
 
     def build_head_recipe(self) -> fp8jax.Recipe | None:
         """The head keeps no history. A row of its gradient spans 1 to 1 / vocabulary, which needs E5M2's range."""
-        if self.head == "rowwise":  # The targets' gradients are all alike, so a rounded scale would bias them all.
-            return fp8jax.RowwiseScaling(gradient_dtype=fp8jax.E5M2, pow2=False)
-        return None if self.head == "bf16" else fp8jax.get_recipe("current" if self.head == "delayed" else self.head)
+        if self.head == "bf16":
+            return None
+        # The targets' gradients are all alike, so a rounded scale would bias them all.
+        options = {"gradient_dtype": fp8jax.E5M2, "pow2": False} if self.head == "rowwise" else {}
+        recipe = fp8jax.get_recipe("current" if self.head == "delayed" else self.head, **options)
+        return recipes.for_layers(recipe, outputs=math.inf)
 
 
 def _refusal(kind: type[fp8jax.Recipe], option: str, value: Any) -> str:

@@ -76,8 +76,14 @@ def weight_count(model: ModelConfig) -> int:
     return _total(model, "weights") + ((2 - model.tie_embeddings) * model.vocab_size + 1) * model.width
 
 
+def attention_span(model: ModelConfig, layer: LayerConfig, seq_len: int) -> int:
+    """Twice the mean number of keys that a query sees."""
+    span = min(model.window or seq_len, seq_len) if layer.sliding else seq_len
+    return 2 * span - span * span // seq_len
+
+
 def flops_per_token(model: ModelConfig, seq_len: int) -> int:
     """Forward and backward, with only the scores that attention can see, and nothing recomputed."""
-    spans = (min(model.window or seq_len, seq_len) if layer.sliding else seq_len for layer in model.layer_configs)
-    attention = sum(2 * span - span * span // seq_len for span in spans) * model.heads * model.head_width
+    spans = sum(attention_span(model, layer, seq_len) for layer in model.layer_configs)
+    attention = spans * model.heads * model.head_width
     return 6 * (active_weights(model) + attention + model.vocab_size * model.width)

@@ -35,14 +35,14 @@ class Footprint:
     peak: float
 
 
-def _device_tokens(config: Config, shape: MeshShape) -> int:
+def device_tokens(config: Config, shape: MeshShape) -> int:
     parts = shape.batch_shards * shape.context * config.optim.microbatches
     return config.data.batch_size * config.data.seq_len // parts
 
 
 def device_gemms(config: Config, shape: MeshShape) -> dict[str, tuple[int, int, int]]:
     """The [tokens, in, out] that one device multiplies in each projection of the last layer."""
-    tokens, layer = _device_tokens(config, shape), config.model.layer_configs[-1]
+    tokens, layer = device_tokens(config, shape), config.model.layer_configs[-1]
     rows = dict.fromkeys(MLP_PROJECTIONS, tokens * layer.experts.top_k) if layer.experts else {}
     sizes = gemm_shapes(config.model, layer, shape.tensor)
     return {name: (rows.get(name, tokens), *size) for name, size in sizes.items()}
@@ -76,7 +76,7 @@ def _activations(config: Config, shape: MeshShape) -> float:
     )
     # cuDNN takes the documents' mask as a 16-bit bias over whole sequences.
     mask = 2 * shape.context * config.data.seq_len if config.data.mask_documents else 0
-    return _device_tokens(config, shape) * (per_token / shape.tensor + mask)
+    return device_tokens(config, shape) * (per_token / shape.tensor + mask)
 
 
 def _block_workspace(config: Config, shape: MeshShape, layer: LayerConfig, fp8: bool) -> float:
@@ -90,7 +90,7 @@ def _block_workspace(config: Config, shape: MeshShape, layer: LayerConfig, fp8: 
         kernels = (costs.kernel_weights - costs.expert_weights) * (shape.weight_shards > 1)
         kernels += costs.expert_weights / shape.expert * (shape.weight_shards > shape.expert)
         kernels *= 4 + (1 if fp8 else itemsize)
-    return _device_tokens(config, shape) * per_token + kernels / shape.tensor
+    return device_tokens(config, shape) * per_token + kernels / shape.tensor
 
 
 def _kernels_in_fp8(config: Config) -> int:
@@ -100,7 +100,7 @@ def _kernels_in_fp8(config: Config) -> int:
 
 def training_memory(config: Config, shape: MeshShape) -> Footprint:
     model, optim, itemsize = config.model, config.optim, _BYTES[config.model.dtype]
-    tokens, shards = _device_tokens(config, shape), shape.weight_shards * shape.tensor
+    tokens, shards = device_tokens(config, shape), shape.weight_shards * shape.tensor
     kernels, in_fp8, accumulates = kernel_weights(model), _kernels_in_fp8(config), optim.microbatches > 1
     activations = _activations(config, shape)
     one_block = max(_block_workspace(config, shape, layer, in_fp8 > 0) for layer in set(model.layer_configs))

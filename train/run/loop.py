@@ -36,7 +36,7 @@ from .stage import Stage, stage_after
 from .step import StepOutput, TrainState, abstract_state, backends, initial_state, make_eval_step, make_train_step
 from .stop_signal import StopSignal
 from .tracker import Tracker
-from .tuning import pin_tuning
+from .tuning import check_kernels, pin_tuning
 
 _RESUME = "The same command resumes the run."
 
@@ -87,7 +87,8 @@ class Trainer:
             if done >= self.config.steps:
                 self._check_finished(done)
                 return
-            pin_tuning(self.folder.path)
+            check_kernels(self.config)
+            pin_tuning(self.folder.path, self.config, self.mesh, self.config.steps - done)
             self._claim_folder()
             self._train(done)
         except StorageError as error:

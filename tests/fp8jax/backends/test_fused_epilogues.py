@@ -1,6 +1,5 @@
 """Fused epilogues in layers: the tuning table switches them on, and the results stay what they were."""
 
-import dataclasses
 import itertools
 import re
 
@@ -11,15 +10,13 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
-from benchmarks import traffic
 from fp8jax._gpus import tuning
-from fp8jax._perf import search
-from fp8jax._perf.tune import EPILOGUE_OF, TWO_PASSES, GemmTuner, layer_gemms
+from fp8jax._perf import hlo
 from pallas_kernels import h100
 from pallas_kernels.plans import Tiles
 from tests.fp8jax.passes import explicit_mesh
 from tests.oracle import error, gaussian
-from tests.pallas_kernels.backends import MOSAIC, needs_mosaic, on_an_h100
+from tests.pallas_kernels.backends import needs_mosaic, on_an_h100
 from tests.pallas_kernels.test_in_place import is_torn
 
 pytestmark = [needs_mosaic, pytest.mark.filterwarnings("ignore:On a CPU the mosaic backend")]
@@ -31,8 +28,8 @@ def table(kind="cpu"):
     shapes = ["x".join(map(str, shape)) for shape in itertools.product((128, 256, 512), repeat=3)]
     keys = [
         "fast {} bfloat16 swiglu-amax",
-        "promoted {} bfloat16 swiglu-grad-amax",
-        "promoted {} float32 accumulate",
+        "fast {} bfloat16 swiglu-grad-amax",
+        "fast {} float32 accumulate",
     ]
     tiles = {f"mosaic tensor {key.format(shape)}": TILES for key in keys for shape in shapes}
     return tuning.trying(tuning.Table(kind, {}, tiles))
@@ -121,30 +118,14 @@ def test_no_pass_is_left_and_a_scan_copies_no_total():
     with table(h100.KIND):
         added, x = fp8jax.accumulate(jax.grad(loss)), jnp.ones((256, 128), jnp.bfloat16)
         text = h100.lower(added, weights, weights, x, donate_argnums=0).compile().as_text()
-    found = traffic.instructions(text)
+    found = hlo.instructions(text)
     names = [each.label.removesuffix("_mosaic_gpu") for each in found if each.opcode == "custom-call"]
-    assert [names.count(f"fp8_gemm_{name}") for name in ("swiglu_amax", "swiglu_grad_amax", "accumulate")] == [1, 1, 2]
+    assert [names.count(f"fp8_gemm_fast_{name}") for name in ("swiglu_amax", "swiglu_grad_amax", "accumulate")] == [
+        1,
+        1,
+        2,
+    ]
     assert not [name for name in names if name.startswith("fp8_amax_swiglu")]
     passes = (each for each in found if each.opcode in ("copy", "fusion") and each.label != "dynamic_slice_fusion")
     assert not [each.name for each in passes if re.search(r"f32\[(1,)?3,(128,(512|2,256)|256,128)\]", each.shape)]
     assert list(is_torn(text)) == [False, False]
-
-
-@pytest.mark.parametrize(("name", "winner"), [("forward", Tiles), ("wgrad", Tiles), ("dgrad", str)])
-def test_the_search_enters_a_kernel_only_if_it_beats_two_passes(monkeypatch, name, winner):
-    def stopwatch(contenders):
-        for call in contenders.values():  # once more, on what the first call gave back
-            call()
-        return {who: 1 if isinstance(who, winner) else 2 for who in contenders}
-
-    monkeypatch.setattr(search, "seconds_each", stopwatch)
-    gemm, found, lines = layer_gemms(fp8jax.CurrentScaling(), 128, 128, 256)[name], tuning.Table("cpu"), []
-    gemms = gemm, dataclasses.replace(gemm, epilogue=EPILOGUE_OF[name])
-    plain, fused = (GemmTuner(MOSAIC, each, found, lambda offered: offered[:1]) for each in gemms)
-    found.tiles[fused.search.key] = Tiles(group=99)
-    with jax.default_device(jax.devices("cpu")[0]):
-        plain.run(lines.append)
-        assert list(fused.run(lines.append)) == [TWO_PASSES, *plain.search.names], lines
-    assert found.tiles.get(fused.search.key) == (found.tiles[plain.search.key] if winner is Tiles else None)
-    assert fused.run(lines.append, [EPILOGUE_OF[name]]) == {}
-    assert list(found.tiles) == [plain.search.key]

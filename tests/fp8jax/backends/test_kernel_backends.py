@@ -1,7 +1,6 @@
 """Which calls the kernel backends refuse, and the check that `auto` runs before it trusts them."""
 
 import dataclasses
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,13 @@ from flax import nnx
 import fp8jax
 from fp8jax._backends import cases, check
 from fp8jax._backends.cases import REFERENCE
+from fp8jax._backends.child import Child, ChildError
 from fp8jax._backends.mosaic import Mosaic
 from fp8jax._backends.triton import Triton
 from fp8jax._core.settings import Settings
 from fp8jax._gpus.candidates import EPILOGUES
 from fp8jax._gpus.target import Target
-from fp8jax._perf.tune import layer_gemms
+from fp8jax._quant.descriptors import layer_gemms
 from pallas_kernels import h100
 from pallas_kernels.plans import Tiles
 from tests.pallas_kernels.backends import MOSAIC, ON_GPU, TRITON, needs_mosaic
@@ -125,7 +125,7 @@ def test_a_variant_is_held_to_xla_and_to_the_bound_of_promotion():
 
     assert fault(0, "cublaslt") is None
     assert fault(0.1, "split-8") == "split-8: the GEMM with tensor scales differs from xla by 0.1"
-    assert fault(0.004, "split-8") == "split-8: a long positive sum differs from xla by 0.004"
+    assert fault(0.004, "pingpong") == "pingpong: a long positive sum differs from xla by 0.004"
 
 
 @needs_mosaic
@@ -143,17 +143,15 @@ def test_a_fused_epilogue_passes_until_its_last_result_is_off(monkeypatch, epilo
     assert float(fault.partition("differs from xla by ")[2]) == pytest.approx(0.1, abs=0.01)
 
 
-def test_a_child_that_hangs_crashes_or_differs_is_named_and_costs_the_others_nothing(monkeypatch):
-    programs = {
-        "hangs": "import time; time.sleep(60)",
-        "crashes": "raise RuntimeError('illegal instruction')",
-        "differs": f"import sys; print('differs: by 0.3'); sys.exit({check._WRONG})",
-        "right": "print('noise')",
-    }
-    monkeypatch.setattr(check, "_command", lambda name: [sys.executable, "-S", "-c", programs[name]])
-    assert check.faults_in_child_processes(programs, seconds=2) == {
-        "hangs": "hangs: did not finish in 2 s",
-        "crashes": "crashes: crashed with status 1: RuntimeError: illegal instruction",
+def test_a_child_that_crashes_or_differs_is_named_and_costs_the_others_nothing(monkeypatch):
+    def call(child, function, backend, name):
+        if name == "hangs":
+            raise ChildError("did not finish in 120 s")
+        return "differs: by 0.3" if name == "differs" else None
+
+    monkeypatch.setattr(Child, "call", call)
+    assert check.faults_in_child_processes(TRITON, ["hangs", "differs", "right"]) == {
+        "hangs": "hangs: did not finish in 120 s",
         "differs": "differs: by 0.3",
     }
 

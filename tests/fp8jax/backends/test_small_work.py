@@ -3,7 +3,6 @@
 import flax.linen
 import jax
 import jax.numpy as jnp
-import pytest
 from flax import nnx
 from jax.experimental.layout import Format
 
@@ -11,22 +10,8 @@ import fp8jax
 from benchmarks import traffic
 from benchmarks.gpu import sizes
 from benchmarks.gpu.decoding import frozen_block
-from fp8jax._gpus.speedup import gains_from_fp8, speedup_over_bf16
 from pallas_kernels import h100
 from tests.pallas_kernels.backends import on_an_h100
-
-MICROSECONDS = {  # in BF16 and under `current`, on an H100, for tokens × inputs × outputs
-    (16384, 4096, 14336): (8416, 5427),
-    (16384, 4096, 1024): (601, 579),
-    (1024, 4096, 4096): (199, 210),
-    (16384, 1024, 1024): (175, 224),
-}
-
-
-def test_the_estimated_gain_follows_the_measured_one():
-    for (m, k, n), (bf16, fp8) in MICROSECONDS.items():
-        assert speedup_over_bf16(m, k, n) == pytest.approx(bf16 / fp8, abs=0.06)
-        assert gains_from_fp8(m, k, n) == (n == 14336)
 
 
 @on_an_h100

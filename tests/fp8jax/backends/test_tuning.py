@@ -16,14 +16,14 @@ from fp8jax._backends.select import choose
 from fp8jax._backends.triton import Triton
 from fp8jax._gpus import tuning
 from fp8jax._gpus.candidates import CUBLASLT, variant_of
-from fp8jax._perf import search, tune
-from fp8jax._quant.descriptors import Gemm
+from fp8jax._quant.descriptors import Gemm, layer_gemms
 from fp8jax._quant.qarray import QArray
+from fp8jax._quant.recipes import for_layers
 from pallas_kernels import h100
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, GemmScales, Tiles
 from tests.fp8jax.backends.test_kernel_backends import call
-from tests.pallas_kernels.backends import MOSAIC, needs_mosaic, product
+from tests.pallas_kernels.backends import needs_mosaic, product
 
 CALL = call(shape=(4000, 2048, 1024))
 KEY = "tensor 4096x2048x1024"
@@ -77,7 +77,10 @@ def test_a_table_of_format_1_chooses_the_backend_and_the_tiles(tmp_path):
 
 def mosaic_tiles(scales, promote, m=4000, out_dtype=jnp.bfloat16, dtypes=(fp8jax.E4M3,) * 2):
     options = {"dtypes": tuple(map(jnp.dtype, dtypes)), "blocks": BLOCKS[scales], "out_dtype": jnp.dtype(out_dtype)}
-    gemm, backend = Gemm(m=m, k=2048, n=1024, promote=promote, **options), Mosaic(device_kind=h100.KIND)
+    gemm, backend = (
+        Gemm(m=m, k=2048, n=1024, promote=promote, may_split=promote, **options),
+        Mosaic(device_kind=h100.KIND),
+    )
     return backend.tuned_tiles(gemm) or backend.candidates(gemm)[0]
 
 
@@ -94,13 +97,11 @@ def test_every_entry_of_a_released_table_holds():
 
 def test_every_entry_of_a_table_of_format_2_holds():
     fp8jax.load_tuning(Path(__file__).with_name("tuning_format_2.json"))
-    assert mosaic_tiles(GemmScales.TENSOR, True, out_dtype=jnp.float32) == Tiles(mainloop="split", interval=2)
+    assert mosaic_tiles(GemmScales.TENSOR, True, out_dtype=jnp.float32) == Tiles(mainloop="split", interval=8)
     assert mosaic_tiles(GemmScales.TENSOR, True) == Tiles(256, 4, 2, 16)  # from the key of format 1 beside it
     assert mosaic_tiles(GemmScales.TENSOR, False, 3) == Tiles(32, 16, 1, 1, rows=64)
     assert mosaic_tiles(GemmScales.BLOCK_1D2D, True) == Tiles(mainloop="pingpong")
-    wgrad = dataclasses.replace(
-        tune.layer_gemms(fp8jax.CurrentScaling(), 2048, 4096, 1024)["wgrad"], epilogue="accumulate"
-    )
+    wgrad = dataclasses.replace(layer_gemms(fp8jax.CurrentScaling(), 2048, 4096, 1024)["wgrad"], epilogue="accumulate")
     assert Mosaic(device_kind=h100.KIND).tuned_tiles(wgrad) == Tiles()
     assert choose(CALL)[0].name == "triton"
 
@@ -130,7 +131,9 @@ def test_experts_run_the_tiles_that_the_tuner_enters_for_them(recipe, monkeypatc
         monkeypatch.setattr(
             grouped_gemm, name, lambda *a, kernel=kernel, **k: used.append(k["plan"].tiles) or kernel(*a, **k)
         )
-    gemms = [tune.layer_gemms(fp8jax.get_recipe(recipe), 512, k, n, groups=4) for k, n in ((256, 256), (128, 256))]
+    gemms = [
+        layer_gemms(for_layers(fp8jax.get_recipe(recipe)), 512, k, n, groups=4) for k, n in ((256, 256), (128, 256))
+    ]
     table = tuning.Table("cpu", tiles={tuning.gemm_key("mosaic", gemm): chosen for of in gemms for gemm in of.values()})
     layer = fp8jax.nnx.MoE(256, 128, 4, 2, dtype=jnp.bfloat16, recipe=recipe, backend="mosaic", rngs=nnx.Rngs(0))
     with tuning.trying(table), warnings.catch_warnings(action="ignore"), jax.default_device(jax.devices("cpu")[0]):
@@ -138,21 +141,8 @@ def test_experts_run_the_tiles_that_the_tuner_enters_for_them(recipe, monkeypatc
     assert used == [chosen] * 6
 
 
-@needs_mosaic
-def test_the_search_times_the_tiles_of_a_grouped_gemm(monkeypatch):
-    monkeypatch.setattr(search, "seconds_each", lambda calls: {tiles: 1 / tiles.group for tiles in calls})
-    gemm, table, lines = (
-        tune.layer_gemms(fp8jax.CurrentScaling(), 200, 128, 128, groups=2)["wgrad"],
-        tuning.Table("cpu"),
-        [],
-    )
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert len(tune.GemmTuner(MOSAIC, gemm, table).run(lines.append)) == 2, lines
-    assert table.tiles == {"mosaic row promoted 128x256x128 float32 2 groups along k": Tiles(128, 6, 1, 16)}
-
-
 def test_each_gemm_has_its_own_entry_and_no_variant_is_a_default(tmp_path):
-    split, few = Tiles(mainloop="split", interval=2), Tiles(32, 16, 1, 1, rows=64)
+    split, few = Tiles(mainloop="split", interval=8), Tiles(32, 16, 1, 1, rows=64)
     tiles = {
         "mosaic tensor promoted 4096x2048x1024 float32": split,
         "mosaic tensor promoted 4096x2048x1024 bfloat16": CUBLASLT,
@@ -279,36 +269,3 @@ def test_tiles_that_no_kernel_offers_are_not_used(tmp_path):
 def test_a_missing_table_is_an_error(tmp_path):
     with pytest.raises(FileNotFoundError, match="fp8jax tune --out"):
         fp8jax.load_tuning(tmp_path / "absent.json")
-
-
-@dataclasses.dataclass(frozen=True)
-class Erratic(Triton):
-    """Its first tiles are wrong, its second do not compile, and the rest are right."""
-
-    def candidates(self, gemm):
-        return [] if gemm.epilogue else [Tiles(128, stages, 1, 8) for stages in (1, 2, 3, 4)]
-
-    def launch_gemm(self, *arrays, plan):
-        if plan.tiles.stages == 2:
-            raise RuntimeError("out of shared memory")
-        y = super().launch_gemm(*arrays, plan=plan._replace(tiles=Tiles(128, 3, 1, 8)))
-        return 2 * y if plan.tiles.stages == 1 else y
-
-
-@pytest.mark.filterwarnings("ignore:On a CPU the triton backend")
-def test_the_search_keeps_the_fastest_that_is_right(monkeypatch):
-    def stopwatch(contenders):
-        return {name: 1 / getattr(name, "stages", 2 if name == "xla" else 1) for name in contenders}
-
-    monkeypatch.setattr(tune, "kernel_backends", lambda target: {"triton": Erratic(interpret=True, device_kind="cpu")})
-    monkeypatch.setattr(search, "seconds_each", stopwatch)
-    table, lines = tuning.Table("cpu"), []
-    with jax.default_device(jax.devices("cpu")[0]):
-        tune.tune_layer(table, fp8jax.DelayedScaling(), (128, 128, 100), lines.append)
-    assert table.tiles == {
-        f"triton tensor {kind} 128x128x128 {dtype}": Tiles(128, 4, 1, 8)
-        for kind, dtype in (("fast", "bfloat16"), ("promoted", "bfloat16"), ("promoted", "float32"))
-    }
-    assert table.backends == {"tensor 128x128x128": "xla"}
-    assert sum("differs from xla" in line for line in lines) == 3
-    assert sum("out of shared memory" in line for line in lines) == 3

@@ -63,6 +63,7 @@ def with_linen(dense, owned, **options):
 def converted(request):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", "No matmul of this model is large enough")
         yield request.param
 
 

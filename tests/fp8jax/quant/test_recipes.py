@@ -97,13 +97,17 @@ def test_high_precision_spares_only_the_gemms_it_names(name, wide):
 
 @pytest.mark.parametrize(
     ("options", "precision", "promoted"),
-    [({}, None, 2), ({}, "highest", 3), ({"fast_accumulation": ("forward", "dgrad")}, None, 1)],
+    [
+        ({}, None, 3),
+        ({"fast_accumulation": "forward"}, "highest", 3),
+        ({"fast_accumulation": ("forward", "dgrad")}, None, 1),
+    ],
 )
 def test_accumulation_is_chosen_for_each_gemm(options, precision, promoted):
     def loss(x, w):
         return fp8jax.matmul(x, w, precision=precision, recipe=fp8jax.CurrentScaling(**options), backend="xla").sum()
 
-    text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*operands()[:2]).as_text()
+    text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*operands(256, 256, 256)[:2]).as_text()
     assert text.count("dot_general") == 3
     assert text.count("[HIGHEST, HIGHEST]") == promoted
 
@@ -134,6 +138,7 @@ def test_recipes_are_values():
         ("block", {"margin": 1}, "no option margin"),
         ("current", {"high_precision": ("backward",)}, "wgrad"),
         ("current", {"forward_dtype": jnp.float16}, "not an FP8 dtype"),
+        ("current", {"promote_every": 512}, "128 or 1024"),
         ("rowwise", {"pow2": "no"}, "True or False"),
         ("delayed", {"history_len": 0}, "history_len"),
         ("delayed", {"interval": 1.5}, "interval"),

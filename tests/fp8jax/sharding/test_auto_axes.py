@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
-from benchmarks import traffic
+from fp8jax._perf import hlo
 from pallas_kernels import h100
 from tests.fp8jax.ops.test_fused import errors, mlp, results
 from tests.fp8jax.passes import RECIPES, explicit_mesh, observe, state_for, with_gradients
@@ -44,7 +44,7 @@ def assert_equals_one_device(actual, function, args):
 
 def large_gathers(text):
     """The dtype of each gathered array that is more than scales."""
-    gathers = [i for i in traffic.instructions(text) if re.fullmatch("all-gather(-done)?", i.opcode)]
+    gathers = [i for i in hlo.instructions(text) if re.fullmatch("all-gather(-done)?", i.opcode)]
     arrays = [array for gather in gathers for array in re.findall(r"(\w+)\[([\d,]+)\]", gather.shape)]
     return [dtype for dtype, shape in arrays if math.prod(map(int, shape.split(","))) > 2048]
 
@@ -178,7 +178,7 @@ def test_eight_h100s_run_our_kernels_on_their_own_tokens(recipe, shape, up, down
     shapes = map(jax.ShapeDtypeStruct, [(tokens, width), (width, hidden), (hidden, width)], ["bfloat16", "f4", "f4"])
     step = jax.jit(jax.grad(loss, (0, 1, 2)), in_shardings=shardings, out_shardings=shardings)
     text = step.lower(*shapes).compile().as_text()
-    found = traffic.instructions(text)
+    found = hlo.instructions(text)
     assert [i.label[:8] for i in found if i.opcode == "custom-call" and "gemm" in i.label] == ["fp8_gemm"] * 6
     assert not [i for i in found if i.opcode in ("dot", "all-to-all") or re.search(rf"\b{tokens}\b", i.shape)]
     assert set(large_gathers(text)) <= {"u8"}

@@ -1,15 +1,18 @@
+import dataclasses
 import json
 import types
 
 import pytest
 
-from fp8jax._backends import check
+from fp8jax._backends.child import Child
 from fp8jax._gpus import tuning
 from fp8jax._perf import tune as tuner
 from fp8jax_train.cli import main
 from fp8jax_train.commands import tune
 from fp8jax_train.config.load import load_config
-from tests.pallas_kernels.backends import needs_mosaic
+from tests.fp8jax.perf import stand_in
+
+OFFERED = stand_in.DEFAULT, stand_in.WRONG, stand_in.WINNER
 
 
 def status_of(*arguments):
@@ -23,30 +26,27 @@ def tuned(monkeypatch, tmp_path):
     """A GPU is pretended, and the layers that would be timed on it are listed."""
     layers = []
 
-    def tune_layer(table, recipe, shape, *_):
-        layers.append((recipe.name, *shape))
-        table.backends[str(layers[-1])] = "xla"
+    def layer_jobs(recipe, target, m, k, n):
+        layers.append((recipe.name, m, k, n))
+        return [
+            job._replace(gemm=dataclasses.replace(job.gemm, n=128 * len(layers))) for job in stand_in.jobs(*OFFERED)
+        ]
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(tune, "_gpu", lambda: types.SimpleNamespace(device_kind="NVIDIA H200"))
-    monkeypatch.setattr(check, "faults_in_child_processes", lambda _: {"pingpong": "pingpong: did not finish in 120 s"})
-    monkeypatch.setattr(tuner, "tune_layer", tune_layer)
+    monkeypatch.setattr(tune, "_gpu", lambda: types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H200"))
+    monkeypatch.setattr(Child, "call", lambda _, function, *arguments: function(*arguments))
+    monkeypatch.setattr(tuner, "layer_jobs", layer_jobs)
+    stand_in.pretend_a_gpu(monkeypatch.setattr)
     return layers
 
 
-def test_each_run_adds_to_the_table(tuned):
+def test_each_run_adds_to_the_table_and_names_what_it_left_out(tuned, capsys):
     assert status_of("--shape", "8192 X 4096 × 1024", "--recipe", "Block, current") == 0
     assert status_of("--shape", "1x2x3") == 0
     assert tuned == [("block", 8192, 4096, 1024), ("current", 8192, 4096, 1024), ("current", 1, 2, 3)]
-    assert len(tuning.read(tuning.default_path("NVIDIA H200")).backends) == 3
-
-
-@needs_mosaic
-def test_a_variant_that_hangs_is_named_and_not_timed(tuned, monkeypatch, capsys):
-    monkeypatch.setattr(tuner, "tune_layer", lambda *arguments: tuned.append(list(arguments[-1])))
-    assert status_of("--shape", "1x2x3") == 0
-    assert tuned == [["pingpong"]]
-    assert "Left out pingpong: did not finish" in capsys.readouterr().out
+    assert list(tuning.read(tuning.default_path("NVIDIA H200")).tiles.values()) == [stand_in.WINNER] * 3
+    said = capsys.readouterr().out
+    assert (said.count("which differs from xla"), said.count("6.00× the default's speed")) == (3, 3)
 
 
 def test_a_config_gives_what_one_device_multiplies():

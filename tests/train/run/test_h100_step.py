@@ -4,8 +4,10 @@ import re
 
 import pytest
 
-from benchmarks import overlap, traffic
-from fp8jax_train.commands.plan import compile_step, peak_bytes
+from benchmarks import overlap
+from fp8jax._perf import hlo
+from fp8jax._perf.estimate import peak_bytes
+from fp8jax_train.commands.plan import compile_step
 from fp8jax_train.config.load import load_config
 from fp8jax_train.models.costs import kernel_weights
 from fp8jax_train.parallel.mesh import MeshShape
@@ -23,7 +25,7 @@ def layer_kernels(found):
 def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
     config = load_config("llama3-1b", ["model.layers=2", "data.batch_size=24"])
     compiled = compile_step(config, 8)
-    found = traffic.instructions(compiled.as_text())
+    found = hlo.instructions(compiled.as_text())
     gemms = [kernel.label for kernel in layer_kernels(found) if re.search("gemm|cublas", kernel.label)]
     assert [label[:8] for label in gemms] == ["fp8_gemm"] * (2 * 4 * 3)
 
@@ -43,7 +45,7 @@ def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
 
 def test_a_scanned_and_rematerialized_step_on_one_device_still_has_three_gemms_a_layer():
     keys = ["model.scan=true", "model.remat=gemms", "precision.recipe=delayed", "guard.enabled=false"]
-    found = traffic.instructions(text := compile_step(load_config("llama3-1b", keys), 1).as_text())
+    found = hlo.instructions(text := compile_step(load_config("llama3-1b", keys), 1).as_text())
     assert set(is_torn(text)) == {False}
     gemms = [kernel.label for kernel in layer_kernels(found) if re.search("gemm|cublas", kernel.label)]
     assert [label[:8] for label in gemms] == ["fp8_gemm"] * (4 * 3)
@@ -52,6 +54,6 @@ def test_a_scanned_and_rematerialized_step_on_one_device_still_has_three_gemms_a
 def test_experts_on_a_mesh_run_the_grouped_kernels_and_tokens_travel_in_fp8():
     keys = ["model.layers=1", "mesh.expert=2", "model.mlp_width=256", "model.width=256", "guard.enabled=false"]
     config = load_config("tiny-moe", [*keys, "precision.recipe=block", "guard.health=false"])
-    found = traffic.instructions(compile_step(config, 4).as_text())
+    found = hlo.instructions(compile_step(config, 4).as_text())
     assert sum("gemm_grouped" in i.label for i in found if i.opcode == "custom-call") == 2 * 3
     assert any("u8[1024,256]" in i.shape for i in found if i.opcode.startswith("all-gather"))
