@@ -11,7 +11,7 @@ from jax import Array
 from pallas_kernels.blocks import GROUP_ROWS, PER_TENSOR
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUGradAmax
 from pallas_kernels.plans import TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
-from pallas_kernels.prologues import Prologue, round_to
+from pallas_kernels.prologues import Plain, Prologue, round_to
 
 from .._gpus.candidates import mosaic_candidates, worth_timing
 from .._gpus.target import compute_capability, sm_count
@@ -27,6 +27,7 @@ from .xla_attention import Attended, Attention, AttentionGradients, Masks
 
 _INTERPRETED_SMS = 2
 _FEW_TILES = 128  # Up to here, every CTA of a cast reads all the tiles' amaxes: one for each thread.
+_LARGE = 2**24  # From here on, a pass over a matrix costs more than the further launches of XLA's reduction.
 _MOST_COUNTED = 2**31  # `settle` adds up its counts as int32.
 
 
@@ -123,7 +124,12 @@ class Mosaic(KernelBackend):
             results, summary = per_tensor.settle(padded, amaxes(first, math.inf), guess, first, summary, **options)
             counts = None if summary.counts is None else summary.counts.astype(jnp.float32)
         else:
-            if amax is None:
+            if amax is None and cast.is_gradient and isinstance(source, Plain) and source.x.size >= _LARGE:
+                # By columns first, as a norm's gain gets its gradient, so that XLA does both in one kernel. XLA may
+                # skip the matrix's rounding there, and rounding keeps the order of values.
+                amax = round_to(formats.amax(formats.amax(source.x, 0)), source.dtype).astype(jnp.float32)
+                amax = all_reduce(amax) if all_reduce else amax
+            elif amax is None:
                 amax = amaxes(quantize(padded, {}, plan=CastPlan(block=PER_TENSOR), **self._machine), _FEW_TILES)
             results, summary = per_tensor.quantize(padded, jnp.atleast_1d(amax), guess, **options)
             counts = sum_rows(_unpadded(results, padded).statistics[1:]) if cast.count else None

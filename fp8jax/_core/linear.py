@@ -166,6 +166,7 @@ class LinearPlan:
             count=count and state is not None,
             examples=0 if tensor == RHS else self.examples,
             grouped=offsets is not None and not spec.delay,  # One history serves all groups, so they share its scale.
+            is_gradient=tensor == GRADIENT,
         )
         equation = CastEquation(
             matrices=(matrix,), request=self.request, cast=cast, is_weight=tensor == RHS, is_whole=offsets is not None

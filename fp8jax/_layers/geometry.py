@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pallas_kernels.blocks import PER_TENSOR, WHOLE
 
 from .._gpus.speedup import TYPICAL_TOKENS, gains_from_fp8
-from .._quant.recipes import RHS, Recipe, block_of
+from .._quant.recipes import RHS, Recipe, block_of, is_shaped_like_a_head
 
 
 class Geometry(NamedTuple):
@@ -41,14 +41,19 @@ class Geometry(NamedTuple):
         return tuple(i for i in range(len(self.shape)) if i not in self.contracting + self.batch)
 
     @property
-    def outputs(self) -> int:
-        return math.prod(self.shape[i] for i in self.free)
+    def matrix(self) -> tuple[int, int]:
+        """The inputs and the outputs of one product."""
+        inputs, outputs = (math.prod(self.shape[i] for i in axes) for axes in (self.contracting, self.free))
+        return inputs, outputs // self.groups
+
+    @property
+    def may_be_head(self) -> bool:
+        return is_shaped_like_a_head(*self.matrix)
 
     @property
     def too_narrow(self) -> bool:
         """Whether FP8 is estimated to gain little or nothing on an H100, even with a large batch."""
-        inputs = math.prod(self.shape[i] for i in self.contracting)
-        return not gains_from_fp8(TYPICAL_TOKENS, inputs, self.outputs // self.groups, self.taps)
+        return not gains_from_fp8(TYPICAL_TOKENS, *self.matrix, self.taps)
 
     def block(self, recipe: Recipe) -> tuple[int, ...]:
         """The elements of the kernel that share a scale under `recipe`."""

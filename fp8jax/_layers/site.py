@@ -69,7 +69,7 @@ class Site:
         dtype = x.dtype if preferred_element_type is None else preferred_element_type
         op = functools.partial(op, preferred_element_type=dtype, state=self.state, backend=self.backend, **kwargs)
         lhs: Any = x
-        recipe = for_layers(self.recipe, self.geometry.outputs)
+        recipe = for_layers(self.recipe, self.geometry.may_be_head)
         if self.input_scale is not None and self.recipe.uses_fp8:
             lhs = quantize(_for_inference(x), self.recipe.forward_dtype, scale=self.input_scale)
         if self.probe is None:

@@ -41,6 +41,11 @@ def prepared(x: Array, settings: Settings, role: Role) -> Prepared:
     return Prepared(**vars(copies), recipe=settings.recipe, role=role).with_weight(x)
 
 
+def with_amax(w: Array, amax: Array, recipe: Recipe) -> Prepared:
+    """A weight that has no copies yet, and whose cast needs no pass to find `amax`."""
+    return Prepared(amax=amax, spec=spec_of(w), recipe=recipe).with_weight(w)
+
+
 def is_stored_transposed(role: Role) -> bool:
     """Whether a weight is stored as [n, k]. It is then cast as it is stored, and its two copies trade places."""
     order, rank = role.order, role.rows_rank

@@ -24,6 +24,7 @@ class Cast:
     count: bool = False  # Also give the amax, and the counts for `health`.
     examples: int = 0  # How many dimensions of the rows come from `vmap`. Each example has its own scale.
     grouped: bool = False  # The rows are in groups, which share no scale.
+    is_gradient: bool = False  # XLA's elementwise kernels make most gradients, and can find their amax meanwhile.
 
     @property
     def tensor_blocks(self) -> tuple[Block, Block]:

@@ -18,7 +18,6 @@ GEMMS = ("forward", "dgrad", "wgrad")
 LHS, RHS, GRADIENT = range(3)
 MAX_HISTORY = 65_536
 MAX_MARGIN = 32
-MOST_FAST_OUTPUTS = 16_384
 LONGEST_RUN = 1024  # of elements that a promoted GEMM may sum in the short accumulator
 
 
@@ -52,8 +51,8 @@ class Recipe:
         gradient_dtype: The FP8 dtype of gradients.
         fast_accumulation: The GEMMs that stay in Hopper's short accumulator. The others add it into float32 as
             they go, as block scales always do. By default these are "forward" and "dgrad" in a layer and under
-            `autocast`, whose operand is a trained weight, and none in a bare op, which can be given anything. A layer
-            with over 16,384 outputs may be a vocabulary's head, so its dgrad is not among them.
+            `autocast`, whose operand is a trained weight, and none in a bare op, which can be given anything. The dgrad
+            of a layer that is shaped like a vocabulary's head is not among them.
         promote_every: 128 or 1024, the most elements that those others sum in the short accumulator. It is 1024 for
             a layer with the default `fast_accumulation`, and otherwise 128.
         high_precision: The GEMMs that are not quantized, and run in the activation's dtype.
@@ -304,17 +303,22 @@ def as_recipe(recipe: Recipe | str | None) -> Recipe:
     return recipe
 
 
-def for_layers(recipe: Recipe, outputs: float = 0) -> Recipe:
+def for_layers(recipe: Recipe, may_be_head: bool = False) -> Recipe:
     """`recipe` with the fastest sums that add at most 0.3 times FP8's own error, where one operand is a trained weight.
 
     A weight's signs are mixed, so its sums stay small. Those of wgrad, over tokens, need not. Nor may the dgrad of a
-    vocabulary's head be fast: beside the target's one large term, it would drop thousands of small ones. A layer with
-    very many `outputs` may be such a head. benchmarks/promotion.py measures all of these.
+    vocabulary's head be fast: beside the target's one large term, it would drop thousands of small ones.
+    benchmarks/promotion.py measures all of these.
     """
     if recipe.fast_accumulation is not None:
         return recipe
-    fast = ("forward", "dgrad") if outputs <= MOST_FAST_OUTPUTS else ("forward",)
+    fast = ("forward",) if may_be_head else ("forward", "dgrad")
     return dataclasses.replace(recipe, fast_accumulation=fast, promote_every=recipe.promote_every or LONGEST_RUN)
+
+
+def is_shaped_like_a_head(inputs: int, outputs: int) -> bool:
+    """An MLP seldom widens more than fourfold, or past 16,384. The dgrad of a head of up to 4,096 may be fast."""
+    return outputs > max(4096, min(4 * inputs, 16_384))
 
 
 def promote_every(recipe: Recipe, gemm: str) -> int | None:

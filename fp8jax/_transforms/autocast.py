@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._gpus.speedup import gains_from_fp8
-from .._quant.recipes import LHS, RHS, for_layers
+from .._quant.recipes import LHS, RHS, for_layers, is_shaped_like_a_head
 from .explain import plain_sizes
 from .rewrite import MOVES, Convert, Defer, Enter, LeaveAlone, Steps, rewritten
 from .selection import NONE_GAINS, Patterns, Recipes, Selection, why_not_dtypes
@@ -169,7 +169,8 @@ class _Chooser:
         )
         if isinstance(recipe, str) or not recipe.uses_fp8:
             return LeaveAlone(recipe if isinstance(recipe, str) else "its recipe quantizes no GEMM")
-        recipe = for_layers(recipe, outputs=plain_sizes(visit.eqn)[3 if weight == RHS else 1])
+        _, m, k, n = plain_sizes(visit.eqn)
+        recipe = for_layers(recipe, is_shaped_like_a_head(k, n if weight == RHS else m))
         return Convert(weight=weight, recipe=recipe, backend=self.selection.backend, is_linear=self.is_linear)
 
     def _why_not(self, visit: Visit) -> str | None:

@@ -85,7 +85,7 @@ class DotGeneral(InFP8):
     @nn.compact
     def __call__(self, lhs: Any, rhs: Any, dimension_numbers: Any, *args: Any, **kwargs: Any) -> jax.Array:
         (_, contracting), (_, batch) = dimension_numbers
-        recipe = for_layers(as_recipe(self.recipe), Geometry(rhs.shape, tuple(contracting), tuple(batch)).outputs)
+        recipe = for_layers(as_recipe(self.recipe), Geometry(rhs.shape, tuple(contracting), tuple(batch)).may_be_head)
         state = scale_state(self, recipe, self.health)
         return dot_general(
             lhs, rhs, dimension_numbers, *args, recipe=recipe, state=state, backend=self.backend, **kwargs

@@ -29,7 +29,7 @@ _ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 class Kernel(Projection):
     """One of the two weights of `SwiGLU`, with its own recipe and state."""
 
-    _may_be_a_head = False
+    _is_in_mlp = True
 
     def __init__(self, kernel: Array, recipe: Recipe | str | None, backend: str, health: bool) -> None:
         self.kernel, self.kernel_shape = nnx.Param(kernel), kernel.shape

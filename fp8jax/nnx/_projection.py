@@ -13,6 +13,7 @@ from .._layers.freezing import laid_out
 from .._layers.geometry import Geometry
 from .._layers.site import Site
 from .._ops.prepare import prepare as prepare_weight
+from .._ops.prepare import with_amax
 from .._quant import tally
 from .._quant.blocks import scale_shape
 from .._quant.operand import Prepared
@@ -44,6 +45,10 @@ class KernelCopies(nnx.Variable[Prepared]):
     """The FP8 copies of a kernel, in a module that `prepare` returned."""
 
 
+class KernelAmax(nnx.Variable[Array]):
+    """The exact amax of a kernel, which the trainer takes from the pass that updated the kernel."""
+
+
 # `nnx.bridge.ToNNX` gives a Linen layer's scale state a type of its own.
 trainable = (nnx.Param, nnx.Any(Scales, nnx.PathContains(SCALES_NAME)))
 
@@ -56,11 +61,12 @@ class Projection(nnx.Module):
 
     adapter: Any
     kernel: Any
+    kernel_amax: KernelAmax
     kernel_copies: KernelCopies
     probe: Probed
     recipe: Recipe
     backend: str
-    _may_be_a_head = True
+    _is_in_mlp = False
 
     @property
     def scale_state(self) -> ScaleState | None:
@@ -145,10 +151,12 @@ class Projection(nnx.Module):
         if (frozen := self.frozen_kernel) is not None:
             return frozen
         kernel, held = self.kernel[...], getattr(self, "kernel_copies", None)
+        if held is None and hasattr(self, "kernel_amax"):
+            return with_amax(kernel, self.kernel_amax[...], as_recipe(self.recipe))
         return kernel if held is None else held.get_value().with_weight(kernel)
 
     def _fp8_options(self) -> dict[str, Any]:
-        recipe = for_layers(as_recipe(self.recipe), self._geometry().outputs if self._may_be_a_head else 0)
+        recipe = for_layers(as_recipe(self.recipe), not self._is_in_mlp and self._geometry().may_be_head)
         return {"recipe": recipe, "state": self.scale_state, "backend": self.backend}
 
     def _site(self) -> Site:

@@ -14,6 +14,7 @@ from fp8jax._backends.xla import Xla
 from fp8jax._gpus.candidates import variant_of
 from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
+from fp8jax._quant.recipes import is_shaped_like_a_head
 from pallas_kernels.blocks import PER_TENSOR
 from tests.pallas_kernels.backends import E4M3, E5M2, F32, ON_GPU, run
 
@@ -84,9 +85,14 @@ def through(api, outputs, **options):
 
 @pytest.mark.parametrize("api", ["nnx", "linen", "autocast", "fused"])
 def test_a_layer_takes_the_fastest_sums_that_its_weight_allows(monkeypatch, api):
-    assert sums_of(monkeypatch, *through(api, 16384)) == ["fast", "fast", "split"]
-    assert sums_of(monkeypatch, *through(api, 32000)) == ["fast", "split", "split"]  # It may be a head.
+    assert sums_of(monkeypatch, *through(api, 4096)) == ["fast", "fast", "split"]
+    assert sums_of(monkeypatch, *through(api, 8192)) == ["fast", "split", "split"]  # It may be a head.
     assert sums_of(monkeypatch, *through(api, 512, fast_accumulation=())) == ["promoted"] * 3
+
+
+def test_the_layers_of_real_mlps_are_not_taken_for_heads():
+    assert not any(is_shaped_like_a_head(*shape) for shape in ((4096, 14336), (4096, 16384), (768, 3072), (8192, 8192)))
+    assert all(is_shaped_like_a_head(*shape) for shape in ((768, 30522), (8192, 32000), (512, 8192)))
 
 
 def test_a_bare_matmul_promotes_every_sum_that_is_longer_than_one_step(monkeypatch):

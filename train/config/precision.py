@@ -1,7 +1,6 @@
 """The `precision.*` keys. The recipes' names, options, defaults and limits are the library's."""
 
 import dataclasses
-import math
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -78,7 +77,7 @@ class PrecisionConfig(_RecipeOptions):
         # The targets' gradients are all alike, so a rounded scale would bias them all.
         options = {"gradient_dtype": fp8jax.E5M2, "pow2": False} if self.head == "rowwise" else {}
         recipe = fp8jax.get_recipe("current" if self.head == "delayed" else self.head, **options)
-        return recipes.for_layers(recipe, outputs=math.inf)
+        return recipes.for_layers(recipe, may_be_head=True)
 
 
 def _refusal(kind: type[fp8jax.Recipe], option: str, value: Any) -> str:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 import fp8jax
+from fp8jax._quant import formats
+from fp8jax.nnx._projection import KernelAmax
 
 from ..config import Config
 from ..config.layers import stack_ranges
@@ -21,7 +24,7 @@ from ..parallel.mesh import BATCH, VOCABULARY
 from .layers.attention import causal_attention, is_fused_attention
 from .layers.basics import DTYPES, INIT_STD, normal, rms_norm
 from .layers.block import Balance, Block
-from .layers.projections import PROJECTIONS
+from .layers.projections import MLP_PROJECTIONS, PROJECTIONS
 from .layers.vocabulary import Head, cross_entropy, embed
 
 HEAD, ATTENTION = "head", "attention"
@@ -215,3 +218,33 @@ def with_prepared_weights(model: Decoder) -> Decoder:
     model.blocks = nnx.List([fp8jax.nnx.prepare(block) for block in model.blocks])
     model.stacks = nnx.List([jax.lax.map(fp8jax.nnx.prepare, stack) for stack in model.stacks])
     return model
+
+
+def kernel_amaxes(model: Decoder) -> list[jax.Array]:
+    """Of each dense kernel that `current` scales as a whole, with one entry for each layer of a stack."""
+
+    def amax(layer: Any, stack_rank: int) -> jax.Array:
+        # By rows first: XLA fuses that into the optimizer's pass over the kernel.
+        of_rows = formats.amax(layer.kernel[...], -1)
+        return jax.reshard(formats.amax(of_rows, tuple(range(stack_rank, of_rows.ndim))), P())
+
+    return [amax(layer, int(bool(model.stacks))) for layer in _scaled_as_a_whole(model)]
+
+
+def with_kernel_amaxes(model: Decoder, amaxes: Sequence[jax.Array]) -> Decoder:
+    """A copy whose casts take the results of `kernel_amaxes`, and read each kernel once."""
+    model = nnx.clone(model)
+    for layer, amax in zip(_scaled_as_a_whole(model), amaxes, strict=True):
+        layer.kernel_amax = KernelAmax(amax)
+    return model
+
+
+def _scaled_as_a_whole(model: Decoder) -> list[Any]:
+    blocks = (*model.blocks, *model.stacks)
+    layers = [
+        block.projection(name)
+        for block in blocks
+        for name in PROJECTIONS
+        if not (name in MLP_PROJECTIONS and isinstance(block.mlp, fp8jax.nnx.MoE))
+    ]
+    return [layer for layer in layers if layer.recipe.name == "current" and hasattr(layer, "kernel")]

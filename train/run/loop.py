@@ -33,7 +33,16 @@ from .profiler import Profiler
 from .progress import Display, Meter
 from .sources import RunSource, open_source
 from .stage import Stage, stage_after
-from .step import StepOutput, TrainState, abstract_state, backends, initial_state, make_eval_step, make_train_step
+from .step import (
+    StepOutput,
+    TrainState,
+    abstract_state,
+    amaxes_of,
+    backends,
+    initial_state,
+    make_eval_step,
+    make_train_step,
+)
 from .stop_signal import StopSignal
 from .tracker import Tracker
 from .tuning import check_kernels, pin_tuning
@@ -179,7 +188,10 @@ class Trainer:
 
         with jax.set_mesh(self.mesh):
             model = jax.tree.map_with_path(refit, restored.model)
-        self.state = TrainState(model=model, optimizer=restored.optimizer, halted=self._not_halted())
+            amaxes = jax.jit(functools.partial(amaxes_of, config))(model)
+        self.state = TrainState(
+            model=model, optimizer=restored.optimizer, halted=self._not_halted(), kernel_amaxes=amaxes
+        )
         return restored.step, memory
 
     def _not_halted(self) -> jax.Array:

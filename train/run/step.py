@@ -16,7 +16,15 @@ import fp8jax
 
 from ..config import Config
 from ..data.batch import Batch
-from ..models.decoder import Decoder, fp8_parts, kept_in_bf16, with_bf16, with_prepared_weights
+from ..models.decoder import (
+    Decoder,
+    fp8_parts,
+    kept_in_bf16,
+    kernel_amaxes,
+    with_bf16,
+    with_kernel_amaxes,
+    with_prepared_weights,
+)
 from ..models.layers.block import Balance, Block
 from ..models.lora import trained, with_adapters
 from ..models.weights import abstract_model
@@ -32,6 +40,7 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
     # Set by a step that was not finite. The step after it is already running, and must change nothing either.
     halted: jax.Array
+    kernel_amaxes: list[jax.Array]  # The optimizer's pass finds them. A checkpoint need not hold them.
 
 
 class StepOutput(NamedTuple):
@@ -53,9 +62,14 @@ def _jit_on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
     return jax.jit(traced, **options)
 
 
+def amaxes_of(config: Config, model: Decoder) -> list[jax.Array]:
+    """Microbatches share one cast, which finds its own amax."""
+    return kernel_amaxes(model) if config.optim.microbatches == 1 else []
+
+
 def _start(config: Config, model: Decoder) -> TrainState:
     optimizer = make_optimizer(config).init(nnx.state(model, trained(config)))
-    return TrainState(model=model, optimizer=optimizer, halted=jnp.array(False))
+    return TrainState(model=model, optimizer=optimizer, halted=jnp.array(False), kernel_amaxes=amaxes_of(config, model))
 
 
 def abstract_state(config: Config, mesh: Mesh) -> TrainState:
@@ -131,7 +145,11 @@ def _updated(
         new = jax.tree.map(functools.partial(jnp.where, halted), (weights, state.optimizer), new)
         tallies = jax.tree.map(lambda tally: jnp.where(halted, 0, tally), tallies)  # Zeros leave the history as it is.
     model = nnx.merge(graph, new[0], fp8jax.update_state(scales, tallies), fixed)
-    return TrainState(model=model, optimizer=new[1], halted=halted), grad_norm, health
+    return (
+        TrainState(model=model, optimizer=new[1], halted=halted, kernel_amaxes=amaxes_of(config, model)),
+        grad_norm,
+        health,
+    )
 
 
 def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = None, start: int = 0) -> Any:
@@ -142,7 +160,8 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
     kept = kept_in_bf16(config) if bf16 is None else bf16
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepOutput]:
-        (loss, balance), gradients = _loss_and_gradients(config, state.model, batch, kept)
+        model = with_kernel_amaxes(state.model, state.kernel_amaxes) if state.kernel_amaxes else state.model
+        (loss, balance), gradients = _loss_and_gradients(config, model, batch, kept)
         (_, updates_so_far), *_ = optax.tree.get_all_with_path(state.optimizer, "count")
         rate = jnp.asarray(learning_rate(config, start)(updates_so_far))
         state, grad_norm, health = _updated(config, start, state, loss, gradients)

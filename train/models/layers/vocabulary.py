@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
@@ -66,14 +67,28 @@ def _projection(rows: jax.Array, head: Head) -> Callable[[jax.Array], tuple[jax.
     return lambda hidden: jax.vjp(product, hidden, rows)
 
 
+def _largest_and_sum(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's maximum, and its sum of `exp(logits - maximum)`, in one pass (arXiv 1805.02867)."""
+
+    def merged(a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        shrink = jnp.exp(-jnp.abs(a[0] - b[0]))
+        return jnp.maximum(a[0], b[0]), jnp.where(a[0] > b[0], a[1] + b[1] * shrink, a[1] * shrink + b[1])
+
+    nothing = jnp.finfo(logits.dtype).min, np.zeros((), logits.dtype)
+    return lax.reduce((logits, jnp.ones_like(logits)), nothing, merged, (1,))
+
+
 def _chunk_loss(logits: jax.Array, targets: jax.Array, z_loss: float) -> tuple[jax.Array, jax.Array]:
     """Each token's loss, and its gradient with respect to this shard's logits."""
-    largest = lax.pmax(logits.max(axis=1), "tensor")
-    logits -= largest[:, None]
+    own_largest, own_sum = _largest_and_sum(logits)
+    largest = lax.pmax(own_largest, "tensor")
     is_target = jnp.arange(logits.shape[1])[None, :] == targets[:, None]
-    sums = jnp.exp(logits).sum(axis=1), jnp.where(is_target, logits, 0).sum(axis=1)
-    total, target_logit = lax.psum(sums, "tensor")
-    losses, probabilities = jnp.log(total) - target_logit, jnp.exp(logits) / total[:, None]
+    own_target = logits.at[jnp.arange(len(logits)), targets].get(mode="clip") - largest
+    is_here = (targets >= 0) & (targets < logits.shape[1])
+    total, target_logit = lax.psum(
+        (own_sum * jnp.exp(own_largest - largest), jnp.where(is_here, own_target, 0)), "tensor"
+    )
+    losses, probabilities = jnp.log(total) - target_logit, jnp.exp(logits - largest[:, None]) / total[:, None]
     if z_loss:
         log_partition = jnp.log(total) + largest
         losses += z_loss * log_partition**2
