@@ -18,7 +18,7 @@ from fp8jax._backends.mosaic import Mosaic
 from fp8jax._gpus.candidates import EPILOGUES, variant_of
 from fp8jax._quant.descriptors import Gemm
 from pallas_kernels import h100
-from pallas_kernels.epilogues import Accumulate, SwiGLUAmax
+from pallas_kernels.epilogues import Accumulate, SquaredNorm, SwiGLUAmax, SwiGLUCast
 
 BACKEND = Mosaic(device_kind=h100.KIND)
 # M, K, N and the result: 8B's dgrad and wgrad, 1B's wgrad, then no cluster with odd steps, and a short K.
@@ -49,15 +49,17 @@ def binaries(name: str) -> Iterator[tuple[str, h100.Binary]]:
                 n=n,
                 dtypes=(E4M3, E4M3),
                 blocks=blocks,
-                out_dtype=F32 if name == Accumulate.name else jnp.dtype(out_dtype),
-                promote=name not in ("few-rows", SwiGLUAmax.name),
+                out_dtype=F32 if name in (Accumulate.name, SquaredNorm.name) else jnp.dtype(out_dtype),
+                promote=name not in ("few-rows", SwiGLUAmax.name, SwiGLUCast.name),
                 may_split=True,
                 epilogue=epilogue,
             )
             offered, arguments = BACKEND.candidates(gemm), jax.eval_shape(functools.partial(gemm_arguments, gemm))
             firsts = {variant_of(tiles): tiles for tiles in reversed(offered)}.values()
             for tiles in firsts if epilogue else [x for x in offered if variant_of(x) == name]:
-                (binary,) = h100.binaries(h100.lower(functools.partial(BACKEND.gemm, gemm, tiles=tiles), *arguments))
+                (binary,) = h100.binaries(
+                    h100.lower(functools.partial(BACKEND.gemm, gemm, tiles=tiles), *arguments), "fp8_gemm"
+                )
                 yield f"{scales} {m}x{k}x{n}, {tiles}", binary
 
 

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from .prologues import Prologue, SwiGLU, SwiGLUGrad
+from .scaling import TensorScaling
 
 Amax = Callable[[Prologue], Array]
 
@@ -53,10 +55,35 @@ class Accumulate:
         return added_at(self.stack, self.index[0], y)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SquaredNorm:
+    """`y` is a weight's gradient. The GEMM also gives the sum of its squares."""
+
+    name: ClassVar[str] = "squared-norm"
+
+    def after(self, y: Array, amax: Amax) -> tuple[Array, Array]:
+        return y, jnp.sum(jnp.square(y.astype(jnp.float32)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SwiGLUCast:
+    """`y` is a SwiGLU's `gate_up`. The GEMM also casts that SwiGLU under delayed scaling, as a backend does."""
+
+    guess: Array  # float32, of one element: the amax that the history expects
+    scaling: TensorScaling = dataclasses.field(metadata={"static": True})
+    gelu: bool = dataclasses.field(default=False, metadata={"static": True})
+    name: ClassVar[str] = "swiglu-cast"
+
+    def source(self, y: Array) -> SwiGLU:
+        return SwiGLU(y, None, None, y.dtype, self.gelu)
+
+
 def added_at(stack: Array, index: Array, y: Array) -> Array:
     """XLA does this in place, and in one pass."""
     old = jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
     return jax.lax.dynamic_update_index_in_dim(stack, old + y, index, 0)
 
 
-FusedEpilogue = SwiGLUAmax | SwiGLUGradAmax | Accumulate
+FusedEpilogue = SwiGLUAmax | SwiGLUGradAmax | SwiGLUCast | Accumulate | SquaredNorm

@@ -80,10 +80,13 @@ def _tool(name: str) -> Path | None:
     return next((path for folder in folders for path in sorted(Path(folder).glob(f"*/bin/{name}"), reverse=True)), None)
 
 
+def _plugin_major() -> int | None:
+    return next((major for major in (13, 12) if importlib.util.find_spec(f"jax_cuda{major}_plugin")), None)
+
+
 def available() -> bool:
     """Whether this environment can compile for an H100. `INSTALL` makes it so."""
-    has_plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
-    return has_plugin and _tool("ptxas") is not None
+    return _plugin_major() is not None and _tool("ptxas") is not None
 
 
 def devices(count: int = 1, *, b200: bool = False) -> tuple[jax.Device, ...]:
@@ -100,7 +103,14 @@ def _devices(count: int, b200: bool) -> tuple[jax.Device, ...]:
     hosts = -(-count // _DEVICES_PER_HOST)
     layout = f"1x{hosts}x{min(count, _DEVICES_PER_HOST)}"
     target = _target(_HARDWARE | _B200) if b200 else _TARGET
-    return tuple(topologies.get_topology_desc(platform="cuda", target_config=target, topology=layout).devices[:count])
+    describe = functools.partial(topologies.get_topology_desc, platform="cuda", target_config=target, topology=layout)
+    try:
+        return tuple(describe().devices[:count])
+    except NotImplementedError:
+        # With no driver the plugin fails its own check, which it skips if JAX is told to use another platform.
+        jax.config.update("jax_platforms", jax.default_backend())
+        importlib.import_module(f"jax_plugins.xla_cuda{_plugin_major()}").initialize()
+        return tuple(describe().devices[:count])
 
 
 def mesh(shape: Sequence[int] = (1,), names: Sequence[str] = ("x",), axis_type: AxisType = AxisType.Explicit) -> Mesh:

@@ -160,6 +160,16 @@ def has_cudnn() -> bool:
     return True
 
 
+def cudnn_packed_attention(q: Any, k: Any, v: Any, lengths: Any, starts: Any, scale: float, window: int | None) -> Any:
+    """Causal attention within each document. `lengths` and `starts` list a row's documents, and then hold -1."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    layout = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": starts, "kv_offsets": starts}
+    return cudnn.dot_product_attention(
+        q, k, v, **layout, scale=scale, mask_type=cudnn.MaskType.PADDING_CAUSAL, sliding_window_length=window
+    )
+
+
 def cudnn_attention_gradients(operands: Sequence[Any], results: Sequence[Any], scale: float, causal: bool) -> Any:
     """cuDNN's backward pass alone. It takes q, k and v, and then the logsumexp, the result and its cotangent."""
     from jax._src.cudnn import fused_attention_stablehlo as cudnn

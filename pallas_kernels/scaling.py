@@ -76,8 +76,11 @@ class TensorScaling:
             assert amax is not None
             return scale_for(amax, self.dtype, self.pow2, self.divide)
         if amax is None:
-            return self.scale(jnp.minimum(guess * 2.0**self.margin, float(jnp.finfo(jnp.float32).max)), None)
+            return self.scale(self.with_margin(guess), None)
         return jnp.where(self.is_wrong(amax, guess), self.scale(amax, None), self.scale(None, guess))
+
+    def with_margin(self, guess: Array) -> Array:
+        return jnp.minimum(guess * 2.0**self.margin, float(jnp.finfo(jnp.float32).max))
 
     def is_wrong(self, amax: Array, guess: Array) -> Array:
         wrong = (guess == 0) | ~(amax < jnp.inf)

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 import fp8jax
+from train.models.layers.attention import cudnn_attention
+from train.models.layers.packed_attention import packed_attention
 
 from .harness import Contender, Result, Work, gaussians, kernel_backend, side_by_side
 
@@ -36,4 +39,22 @@ def attention(small: bool) -> Iterator[Result]:
         works[f"attention, forward, {length} tokens"] = Work(forward, {"flops": flops})
         if not small:
             works[f"attention, both passes, {length} tokens"] = Work(both, {"flops": 3.5 * flops})
+    if not small:
+        works["documents, both passes"] = _documents()
     return side_by_side(works, small, 0.1)
+
+
+def _documents() -> Work:
+    """Two sequences of 4,096 tokens with 8 documents each: as the trainer may mask them, and with no mask at all."""
+    documents = np.tile(np.arange(4096, dtype=np.int32) // 550, (2, 1))
+    options: dict[str, Any] = {"window": None, "scale": None}
+    attends = {
+        "packed": functools.partial(packed_attention, documents=documents, slots=16, **options),
+        "bias": functools.partial(cudnn_attention, documents=documents, **options),
+        "no mask": functools.partial(cudnn_attention, documents=None, **options),
+    }
+
+    def inputs() -> tuple:
+        return tuple(gaussians(*[(2, 4096, heads, _WIDTH) for heads in (32, 8, 8, 32)]))
+
+    return Work({name: Contender(functools.partial(_both_passes, of), inputs) for name, of in attends.items()}, {})

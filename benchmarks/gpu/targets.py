@@ -136,6 +136,9 @@ def figures(works: Works) -> Iterator[Figure]:
         if name.startswith("attention"):
             reach = 1.25 if "both passes" in name else 1.4
             yield Figure(f"{name.capitalize()}, over BF16", speedup(works, [name], "current", ["bf16"]), reach)
+    yield Figure(
+        "Packed documents, over attention with no mask", speedup(works, ["documents"], "packed", ["no mask"]), 1.0
+    )
     watched = speedup(works, ["train step"], "current", ["current, watched"])
     yield Figure("Time of a step with health and guard, over one without", watched, at_most=1.01)
     for recipe in ("bf16", "current"):

@@ -15,7 +15,7 @@ from fp8jax._backends.child import ChildError
 from fp8jax._gpus import tuning
 from fp8jax._gpus.candidates import work_of
 from fp8jax._gpus.target import sm_count
-from fp8jax._perf.tune import EPILOGUE_OF, Job, Tuner
+from fp8jax._perf.tune import Job, Tuner
 from fp8jax._quant.descriptors import layer_gemms
 from fp8jax._quant.recipes import for_layers
 from pallas_kernels.plans import Tiles
@@ -36,11 +36,16 @@ def vet(small: bool, folder: Path) -> Iterator[Result]:
     return iter([("candidates", {"seconds": {}, "passed": passed, "left_out": faults})])
 
 
-def _has_epilogue(model: str, layer: str, gemm: str) -> bool:
-    """A model that is larger than 1B needs FSDP, where gradients are added after they are scattered."""
-    if gemm == "wgrad":
-        return model == "1B"
-    return model != "decoding" and (layer, gemm) in (("gate_up", "forward"), ("down", "dgrad"))
+# Each epilogue is timed where a train step would use it. A model that is larger than 1B needs FSDP, where gradients are
+# added, and their norm is taken, after they are scattered.
+_EPILOGUES = {
+    ("8B", "gate_up", "forward"): ["swiglu-amax", "swiglu-cast"],
+    ("8B", "down", "dgrad"): ["swiglu-grad-amax"],
+    ("1B", "gate_up", "forward"): ["swiglu-amax"],
+    ("1B", "down", "dgrad"): ["swiglu-grad-amax"],
+    ("1B", "gate_up", "wgrad"): ["accumulate", "squared-norm"],
+    ("1B", "down", "wgrad"): ["accumulate", "squared-norm"],
+}
 
 
 class _ThisProcess:
@@ -58,9 +63,9 @@ def tune(small: bool, folder: Path, model: str, recipe: str) -> Iterator[Result]
         for name, gemm in layer_gemms(for_layers(fp8jax.get_recipe(recipe)), *shape).items():
             if name == "forward" or not (small or model == "decoding"):
                 jobs[f"tuning, {model} {layer} {name}, {recipe}"] = Job(backend, gemm)
-                fused = dataclasses.replace(gemm, epilogue=EPILOGUE_OF[name])
-                if recipe == "current" and _has_epilogue(model, layer, name) and backend.candidates(fused):
-                    jobs[f"epilogue, {model} {layer} {name}, {fused.epilogue}"] = Job(backend, fused)
+                for epilogue in _EPILOGUES.get((model, layer, name), ()) if recipe == "current" else ():
+                    fused = Job(backend, dataclasses.replace(gemm, epilogue=epilogue))
+                    jobs[f"epilogue, {model} {layer} {name}, {epilogue}"] = fused
     lines: list[str] = []
     timing = {"rounds": 1, "round_seconds": 0} if small else {"round_seconds": 0.02}
     tuner = Tuner(table, _ThisProcess(), lines.append, **timing)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.blocks import PER_TENSOR, WHOLE, Block
-from pallas_kernels.epilogues import FusedEpilogue
+from pallas_kernels.epilogues import FusedEpilogue, SwiGLUCast
 from pallas_kernels.plans import Tiles
 from pallas_kernels.prologues import Prologue
 
@@ -23,8 +23,8 @@ from .xla_attention import Attended, Attention, AttentionGradients, Masks
 AllReduce = Callable[[Array], Array]
 """From this shard's amax to the amax of all shards."""
 
-Product = Array | tuple[Array, Array]
-"""A GEMM's result, and with it the amax that an epilogue found."""
+Product = Array | tuple[Array, Array | Operand]
+"""A GEMM's result, and with it the number that an epilogue found, or the copies that it made."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,15 +104,24 @@ class Backend(abc.ABC):
         epilogue: FusedEpilogue | None = None,
         *,
         tiles: Tiles | None = None,
+        all_reduce: AllReduce | None = None,
     ) -> Product:
-        """`a @ b.T`, and then `epilogue.after` it.
+        """`a @ b.T`, and then its epilogue.
 
         Args:
             offsets: Where each group starts, and the last one ends. Rows past the last group give zeros.
             tiles: One of a kernel's candidates, in place of the tuning table's choice.
+            all_reduce: For an epilogue that casts.
         """
         y = self._product(dataclasses.replace(gemm, epilogue=None), a, b, offsets, tiles)
-        return y if epilogue is None else epilogue.after(y, self.tensor_amax)
+        return y if epilogue is None else self.second_pass(epilogue, y, all_reduce)
+
+    def second_pass(self, epilogue: FusedEpilogue, y: Array, all_reduce: AllReduce | None = None) -> Product:
+        """The epilogue, on a result that is in memory."""
+        if not isinstance(epilogue, SwiGLUCast):
+            return epilogue.after(y, self.tensor_amax)
+        cast = Cast.after_gemm(epilogue.scaling)
+        return y, self.cast(cast, epilogue.source(y), guess=epilogue.guess.reshape(()), all_reduce=all_reduce)
 
     def attention(self, attention: Attention, q: Array, k: QArray, v: QArray, masks: Masks) -> Attended:
         return attention.forward(q, k, v, masks)

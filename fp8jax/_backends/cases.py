@@ -12,9 +12,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
-from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, Tiles
 from pallas_kernels.prologues import Aligned, Plain, Prologue, RMSNorm, SwiGLU, SwiGLUGrad
+from pallas_kernels.scaling import TensorScaling
 
 from .._gpus.candidates import CUBLASLT, EPILOGUES, VARIANTS, variant_of
 from .._quant import formats
@@ -92,14 +93,25 @@ def gemm_arguments(gemm: Gemm, group_tiles: tuple[int, ...] | None = None) -> Ge
         return a, b, offsets, SwiGLUGradAmax(gate_up=normal((m, 2 * gemm.n)))
     if gemm.epilogue == Accumulate.name:
         return a, b, offsets, Accumulate(stack=normal((2, m, gemm.n)), index=jnp.ones(1, jnp.int32))
+    if gemm.epilogue == SwiGLUCast.name:  # The guess holds, so the GEMM's own cast stands.
+        return a, b, offsets, SwiGLUCast(guess=jnp.float32(64), scaling=TensorScaling(dtype=E4M3, pow2=True))
+    if gemm.epilogue == SquaredNorm.name:
+        return a, b, offsets, SquaredNorm()
     return a, b, offsets, SwiGLUAmax() if gemm.epilogue else None
 
 
-def comparable(result: Product, epilogue: FusedEpilogue | None) -> Product:
-    """Divides an epilogue's amax by that of the GEMM's own result, whose rounding alone can move an amax by 2%."""
-    if isinstance(result, tuple) and isinstance(epilogue, SwiGLUAmax | SwiGLUGradAmax):
-        return result[0], result[1] / epilogue.after(result[0], REFERENCE.tensor_amax)[1]
-    return result
+def comparable(result: Product, epilogue: FusedEpilogue | None) -> object:
+    """Divides what an epilogue found by what `xla` finds in the GEMM's own result, whose rounding can move it by 2%."""
+    if epilogue is None or not isinstance(result, tuple):
+        return result
+    (y, own), (_, again) = result, REFERENCE.second_pass(epilogue, result[0])
+
+    def ratio(own: Array, again: Array) -> Array:
+        """1 if they are equal."""
+        own, again = own.astype(F32), again.astype(F32)
+        return 1 + jnp.sqrt(jnp.sum((own - again) ** 2) / jnp.maximum(jnp.sum(again**2), formats.MIN_SCALE))
+
+    return y, jax.tree.map(ratio, own, again)
 
 
 def cast_matrix(backend: Backend, source: Prologue, dtype: DTypeLike, block: Block, grouped: bool = False) -> Operand:
@@ -125,7 +137,7 @@ def _gemm(shape: Sequence[int], scales: str, promote: bool, out_dtype: jnp.dtype
 
 
 def _gemm_case(name: str, gemm: Gemm, tiles: Tiles | None = None, group_tiles: tuple[int, ...] | None = None) -> Case:
-    def run(backend: Backend, a: QArray, b: QArray, offsets: Array | None, epilogue: FusedEpilogue | None) -> Product:
+    def run(backend: Backend, a: QArray, b: QArray, offsets: Array | None, epilogue: FusedEpilogue | None) -> object:
         return comparable(backend.gemm(gemm, a, b, offsets, epilogue, tiles=tiles), epilogue)
 
     return Case(name, run, gemm_arguments(gemm, group_tiles), must_call=cublaslt.CALL if tiles == CUBLASLT else "")
@@ -242,7 +254,7 @@ def _variant(backend: KernelBackend, variant: str) -> Iterator[Case]:
 
 def _epilogue(backend: KernelBackend, name: str) -> Iterator[Case]:
     """With the plain mainloop, so that a variant which hangs does not rule the epilogue out."""
-    out_dtype = F32 if name == Accumulate.name else BF16
-    gemm = _gemm(_variant_shape(backend, name), "tensor", name != SwiGLUAmax.name, out_dtype)
+    out_dtype = F32 if name in (Accumulate.name, SquaredNorm.name) else BF16
+    gemm = _gemm(_variant_shape(backend, name), "tensor", name not in (SwiGLUAmax.name, SwiGLUCast.name), out_dtype)
     gemm = dataclasses.replace(gemm, epilogue=name)
     yield _gemm_case("the GEMM with this epilogue", gemm, backend.candidates(gemm)[0])

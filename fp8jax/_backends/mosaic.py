@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.blocks import GROUP_ROWS, PER_TENSOR
-from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUGradAmax
+from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.plans import TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
 from pallas_kernels.prologues import Plain, Prologue, round_to
 
@@ -72,20 +72,28 @@ class Mosaic(KernelBackend):
         epilogue: FusedEpilogue | None = None,
         *,
         tiles: Tiles | None = None,
+        all_reduce: AllReduce | None = None,
     ) -> Product:
         """An epilogue is fused only where `tiles` or the tuning table says how. Elsewhere it is a second pass."""
         if epilogue is None or not (tiles := tiles or self.tuned_tiles(gemm)):
-            return super().gemm(gemm, a, b, offsets, epilogue, tiles=tiles)
+            return super().gemm(gemm, a, b, offsets, epilogue, tiles=tiles, all_reduce=all_reduce)
         from pallas_kernels.mosaic.gemm import fused_gemm
 
         if isinstance(epilogue, SwiGLUGradAmax):
             epilogue = dataclasses.replace(epilogue, gate_up=self._pad_rows(epilogue.gate_up))
+        if isinstance(epilogue, SwiGLUCast):
+            epilogue = dataclasses.replace(epilogue, guess=epilogue.guess.reshape(1))
         arrays = self._pad_rows(pad_to_tiles(a.data, 1)), pad_to_tiles(b.data, 1), *gemm_scales(gemm.scales, a, b)
         results = fused_gemm(epilogue, *arrays, plan=self._gemm_plan(gemm, tiles), **self._machine)
         if isinstance(epilogue, Accumulate):
             return results
+        y, statistics, data = results
+        if isinstance(epilogue, SwiGLUCast):
+            return y, self._settled(epilogue, y, statistics, data, all_reduce)
+        if isinstance(epilogue, SquaredNorm):
+            return y, statistics.sum()
         # Rounding keeps the order of values, so only the largest needs it.
-        return results[0][: gemm.m], round_to(formats.amax(results[1]), gemm.out_dtype).astype(jnp.float32)
+        return y[: gemm.m], round_to(formats.amax(statistics), gemm.out_dtype).astype(jnp.float32)
 
     def attention(self, attention: Attention, q: Array, k: QArray, v: QArray, masks: Masks) -> Attended:
         return mosaic_attention.forward(attention, q, k, v, self.interpret)
@@ -135,6 +143,34 @@ class Mosaic(KernelBackend):
             counts = sum_rows(_unpadded(results, padded).statistics[1:]) if cast.count else None
         copies = operand_of(results._replace(statistics=None), cast, source, [summary.scale.reshape(1, 1)] * 2)
         return dataclasses.replace(copies, amax=summary.amax.reshape(()), counts=counts)
+
+    def _settled(
+        self, epilogue: SwiGLUCast, y: Array, statistics: Array, data: Array, all_reduce: AllReduce | None
+    ) -> Operand:
+        """The GEMM's cast, or a second one if the guess was wrong. The columnwise copy has the same bytes."""
+        from pallas_kernels.mosaic import per_tensor
+        from pallas_kernels.mosaic.quantize import padded_length
+
+        source, amax = epilogue.source(y), formats.amax(statistics[0])
+        cast = dataclasses.replace(Cast.after_gemm(epilogue.scaling), columnwise=False)
+        # `settle` adds up the counts of a cast's tiles, so the first tile gets them all.
+        others = padded_length(math.prod(cast_grid(source))) - 1
+        first = CastResults({0: data}, {}, jnp.pad(statistics.sum(1, keepdims=True), [(0, 0), (0, others)]))
+        results, summary = per_tensor.settle(
+            source,
+            (all_reduce(amax) if all_reduce else amax).reshape(1),
+            epilogue.guess,
+            first,
+            per_tensor.Summary(counts=jnp.zeros(3, jnp.int32)),
+            plan=plan_of(cast, PER_TENSOR),
+            scaling=epilogue.scaling,
+            **self._machine,
+        )
+        rowwise, columnwise = (
+            QArray(x, summary.scale.reshape(1, 1), PER_TENSOR) for x in (results.data[0], results.data[0].T)
+        )
+        counts = summary.counts.astype(jnp.float32)
+        return Operand(rowwise=rowwise, columnwise=columnwise, amax=summary.amax.reshape(()), counts=counts)
 
     def _product(self, gemm: Gemm, a: QArray, b: QArray, offsets: Array | None, tiles: Tiles | None) -> Array:
         if offsets is None:

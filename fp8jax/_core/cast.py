@@ -19,7 +19,7 @@ from jax.interpreters import partial_eval
 from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
 from pallas_kernels.prologues import STASH_BLOCK, Plain, Prologue, SwiGLU, SwiGLUGrad
 
-from .._backends.base import Backend
+from .._backends.base import AllReduce, Backend
 from .._backends.xla_grouped import tile_groups
 from .._quant import formats, microscaling
 from .._quant.descriptors import Cast
@@ -99,28 +99,35 @@ class CastEquation(Equation):
         return dataclasses.replace(self, matrices=(Matrix(side(sizes, dims[:rank]), side(sizes, dims[rank:])),))
 
     def run(self, backend: Backend | None, operands: Operands) -> Array | Operand:
-        inputs, cast, spec = _inputs_of(operands), self.cast, self.matrices[0].spec
+        inputs, cast = _inputs_of(operands), self.cast
         if cast is None or backend is None:
             return inputs.source.value()
         amax, guess = (None if x is None else x.reshape(()) for x in (inputs.amax, inputs.guess))
-        has_one_scale = cast.blocks[0] == PER_TENSOR
         if cast.spec.element is not None:
             tensor_amaxes = [functools.partial(self._tensor_amax, cast, inputs.offsets, index) for index in (0, 1)]
             x = microscaling.cast_matrix(cast, inputs.source.value(), tensor_amaxes)
-        elif has_one_scale:
-            all_reduce = functools.partial(all_reduce_max, spec=spec, is_weight=self.is_weight)
-            x = backend.cast(
-                cast, inputs.source, amax=amax, guess=guess, all_reduce=all_reduce if split_axes(spec) else None
-            )
+        elif cast.blocks[0] == PER_TENSOR:
+            x = backend.cast(cast, inputs.source, amax=amax, guess=guess, all_reduce=self.all_reduce)
         elif cast.spec.block[1] == WHOLE:
             scales = [cast.scaling.scale(amax, guess) for amax in self._amaxes(cast, backend, inputs)]
             x = backend.cast(cast, inputs.source, scales=scales)
         else:
             x = backend.cast(cast, inputs.source)
+        return self.over_all_shards(x)
+
+    @property
+    def all_reduce(self) -> AllReduce | None:
+        spec = self.matrices[0].spec
+        return functools.partial(all_reduce_max, spec=spec, is_weight=self.is_weight) if split_axes(spec) else None
+
+    def over_all_shards(self, x: Operand) -> Operand:
+        """What a backend made of one shard, as this equation's results."""
+        cast, spec = self.cast, self.matrices[0].spec
+        assert cast is not None
         copies = Operand(rowwise=x.rowwise and as_bytes(x.rowwise), columnwise=x.columnwise and as_bytes(x.columnwise))
         if not cast.count or x.amax is None:
             return copies
-        amax = x.amax if has_one_scale else all_reduce_max(x.amax, spec)
+        amax = x.amax if cast.blocks[0] == PER_TENSOR else all_reduce_max(x.amax, spec)
         return dataclasses.replace(copies, amax=amax, counts=lax.psum(x.counts, split_axes(spec)))
 
     def _amaxes(self, cast: Cast, backend: Backend, inputs: _Inputs) -> list[Array]:

@@ -14,19 +14,21 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
 
 from pallas_kernels.blocks import PER_ROW, SCALE_BLOCK, WHOLE
-from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 
 from .._backends import xla_grouped
 from .._backends.base import Backend, Product
 from .._backends.mosaic import Mosaic
 from .._backends.select import kernel_backends
 from .._quant.descriptors import Gemm
+from .._quant.operand import Operand
 from .._quant.qarray import QArray, from_bytes
 from .._quant.recipes import LHS, Recipe, promote_every, quant_spec
 from .._sharding.collectives import all_reduce_max, gather, reduce, split_axes
 from .._sharding.layout import Dim, Dims, Matrix, Problem, Side, Sizes, Spec, flat, lay_out, most_shards, partition
 from .._sharding.local import Operands, ResultType
 from .._sharding.meshes import explicit_sizes, has_auto_axes, mesh_of
+from .cast import CastEquation
 from .primitive import Equation, local_primitive
 
 gemm_p = local_primitive("fp8jax_gemm")
@@ -48,15 +50,23 @@ class GemmEquation(Equation):
     dtype: jnp.dtype
     groups: int = 0
     epilogue: str | None = None
+    cast: CastEquation | None = None  # the one that the epilogue stands in for
     is_residual: bool = False  # The backward pass keeps its result.
 
     def __call__(self, a: GemmOperand, b: GemmOperand, batch_rank: int = 0, offsets: Array | None = None) -> Array:
         more = () if offsets is None else (jnp.expand_dims(offsets, range(len(self.matrices[2].rows.shape))),)
         return self.bind(gemm_p, batch_rank, a, b, *more)[0]
 
-    def with_amax(self, a: QArray, b: QArray, epilogue: SwiGLUAmax | SwiGLUGradAmax) -> list[Array]:
-        """The result, and the epilogue's amax over all shards."""
+    def with_epilogue(self, a: QArray, b: QArray, epilogue: SwiGLUAmax | SwiGLUGradAmax | SquaredNorm) -> list[Array]:
+        """The result, and the epilogue's number over all shards."""
         return dataclasses.replace(self, epilogue=epilogue.name, is_whole=True).bind(gemm_p, 0, a, b, epilogue)
+
+    def with_cast(self, a: QArray, b: QArray, epilogue: SwiGLUCast, cast: CastEquation) -> tuple[Array, Operand]:
+        """The result, and what `cast` would make of its SwiGLU."""
+        casting = dataclasses.replace(self, epilogue=epilogue.name, is_whole=True, cast=cast)
+        guess = epilogue.guess.reshape((1,) * len(self.matrices[2].rows.shape))
+        results = casting.bind(gemm_p, 0, a, b, dataclasses.replace(epilogue, guess=guess))
+        return jax.tree.unflatten(jax.tree.structure(casting.results), results)
 
     def added_to(self, a: QArray, b: QArray, stack: Array, index: Array) -> Array:
         """`stack`, with the result added at `index`."""
@@ -77,6 +87,8 @@ class GemmEquation(Equation):
             return False
         if any(explicit_sizes(mesh)[axis] > 1 for axis in flat(k.spec) if axis not in flat(k.extra)):
             return False
+        if epilogue == SquaredNorm.name and self.matrices[2].gathered_axes:
+            return False
         gemm = self._describe(a, b, m.gathered_size, k.gathered_size, n.gathered_size, self.dtype)
         backend = kernel_backends(self.request.target)[Mosaic.name]
         return backend.tuned_tiles(dataclasses.replace(gemm, epilogue=epilogue)) is not None
@@ -84,6 +96,8 @@ class GemmEquation(Equation):
     @property
     def results(self) -> object:
         y = ResultType(self.matrices[2], self.dtype)
+        if self.cast is not None:
+            return y, self.cast.results
         return y if self.epilogue in (None, Accumulate.name) else (y, ResultType(Matrix(), jnp.float32))
 
     def with_hints(self, batch_rank: int, operands: Operands) -> tuple[Self, Operands]:
@@ -140,7 +154,12 @@ class GemmEquation(Equation):
         if self.is_residual or (self.name == "forward" and backend is not None and backend.name != "xla"):
             y = lax.optimization_barrier(y)
         if isinstance(y, tuple):
-            return y[0], all_reduce_max(y[1], out.spec)
+            y, extra = y
+            if isinstance(extra, Operand):
+                assert self.cast is not None
+                return y, self.cast.over_all_shards(extra)
+            is_sum = self.epilogue == SquaredNorm.name
+            return y, lax.psum(extra, split_axes(out.spec)) if is_sum else all_reduce_max(extra, out.spec)
         return (reduce(y, out.T, over).T if flipped else reduce(y, out, over)).astype(self.dtype)
 
     @property
@@ -197,7 +216,8 @@ class GemmEquation(Equation):
             stack = epilogue.stack.reshape(self.matrices[2].rows.shape[0], -1, epilogue.stack.shape[1])
             epilogue = Accumulate(stack=stack, index=epilogue.index.reshape(1))
         m, k, n = self.shape if self.groups else (*a.shape, b.shape[0])
-        return backend.gemm(self._describe(a, b, m, k, n, dtype), from_bytes(a), from_bytes(b), offsets, epilogue)
+        gemm, all_reduce = self._describe(a, b, m, k, n, dtype), self.cast and self.cast.all_reduce
+        return backend.gemm(gemm, from_bytes(a), from_bytes(b), offsets, epilogue, all_reduce=all_reduce)
 
     def _high_precision(self, a: Array, b: Array, dtype: jnp.dtype, offsets: Array | None) -> Array:
         if offsets is None:

@@ -18,7 +18,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels.blocks import PER_TENSOR
-from pallas_kernels.epilogues import SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.epilogues import SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 
 from .._backends.base import Request
 from .._quant import formats, tally
@@ -34,7 +34,7 @@ from .settings import Settings
 
 FP8_RESIDUAL = "fp8_residual"
 Tree = TypeVar("Tree")
-AmaxEpilogue = SwiGLUAmax | SwiGLUGradAmax
+Epilogue = SwiGLUAmax | SwiGLUGradAmax | tuple[SwiGLUCast, CastEquation]
 
 
 class Residuals(NamedTuple):
@@ -49,13 +49,13 @@ class Residuals(NamedTuple):
 
 class Forward(NamedTuple):
     y: Array
-    epilogue_amax: Array | None  # None unless the GEMM's kernel ran the epilogue
+    known: Operand  # what the GEMM's kernel found out about the next operand, if it ran the epilogue
     residuals: Residuals
 
 
 class Backward(NamedTuple):
     dx: Array | None
-    epilogue_amax: Array | None
+    known: Operand
     dw: Array | None
     tally: Array | None
 
@@ -100,14 +100,14 @@ class LinearPlan:
         dx: bool,
         dw: bool,
         offsets: Array | None = None,
-        epilogue: AmaxEpilogue | None = None,
+        epilogue: Epilogue | None = None,
     ) -> Forward:
         """`x @ w`, and what `backward` needs for the gradients that `dx` and `dw` ask for."""
         dx, dw = dx and not self.constant[0], dw and not self.constant[1]
         forward, wgrad = self._spec("forward", LHS), self._spec("wgrad", LHS) if dw else None
         x, w = self.cast(LHS, x, state, forward, wgrad, offsets), self.cast_weight(w, state, dx)
         a, b = self._for("forward", LHS, x, x.rowwise), self._for("forward", RHS, w, w.columnwise)
-        y, amax = self._gemm("forward", a, b, offsets, epilogue)
+        y, known = self._gemm("forward", a, b, offsets, epilogue)
         residuals = Residuals(
             x=self._for("wgrad", LHS, x, x.columnwise) if dw else None,
             w=self._for("dgrad", RHS, w, w.rowwise) if dx else None,
@@ -115,24 +115,24 @@ class LinearPlan:
             statistics=() if state is None else (_statistics(x), _statistics(w)),
             offsets=offsets,
         )
-        return Forward(y, amax, residuals)
+        return Forward(y, known, residuals)
 
-    def backward(self, residuals: Residuals, dy: Operand, epilogue: AmaxEpilogue | None = None) -> Backward:
+    def backward(self, residuals: Residuals, dy: Operand, epilogue: Epilogue | None = None) -> Backward:
         x, w, state, statistics, offsets = residuals
         rowwise = None if w is None else self._spec("dgrad", GRADIENT)
         columnwise = None if x is None else self._spec("wgrad", GRADIENT)
         if state is not None and self.settings.recipe.uses_fp8 and not (rowwise or columnwise):
             rowwise = quant_spec(self.settings.recipe, GRADIENT)  # No GEMM reads this cast, but the tally does.
         dy = self.cast(GRADIENT, dy, state, rowwise, columnwise, offsets)
-        dx = amax = dw = None
+        dx, known, dw = None, Operand(), None
         if w is not None:
-            dx, amax = self._gemm("dgrad", self._for("dgrad", GRADIENT, dy, dy.rowwise), w, offsets, epilogue)
+            dx, known = self._gemm("dgrad", self._for("dgrad", GRADIENT, dy, dy.rowwise), w, offsets, epilogue)
         if x is not None:
             dw, _ = self._gemm("wgrad", x, self._for("wgrad", GRADIENT, dy, dy.columnwise), offsets)
         if self.layout.w.gathered_axes:
             # With this tie, XLA gathers w during wgrad and scatters dw during dgrad. Without it, all wgrads come last.
-            dx, amax, dw = jax.lax.optimization_barrier((dx, amax, dw))
-        return Backward(dx, amax, dw, None if state is None else self._tally((*statistics, _statistics(dy)), state))
+            dx, known, dw = jax.lax.optimization_barrier((dx, known, dw))
+        return Backward(dx, known, dw, None if state is None else self._tally((*statistics, _statistics(dy)), state))
 
     def with_x(self, residuals: Residuals, x: Operand) -> Residuals:
         """Adds `x` to residuals that were saved without it."""
@@ -176,6 +176,17 @@ class LinearPlan:
             made, source=x.source, rowwise=made.rowwise or x.rowwise, columnwise=made.columnwise or x.columnwise
         )
 
+    def swiglu_epilogue(self, gelu: bool, state: Array | None) -> Epilogue | None:
+        """What the GEMM that makes gate and up can do toward the cast of this matmul's `x`, their SwiGLU."""
+        if self.waits_for_amax(LHS):
+            return SwiGLUAmax(gelu)
+        spec = self._spec("forward", LHS)
+        if spec is None or self.examples or (guess := tally.guess(state, spec.delay, LHS)) is None:
+            return None
+        cast = Cast(spec=spec, count=True)
+        equation = CastEquation(matrices=(self.layout.x,), request=self.request, cast=cast)
+        return SwiGLUCast(guess=guess, scaling=cast.scaling, gelu=gelu), equation
+
     def waits_for_amax(self, tensor: int) -> bool:
         """Whether that tensor's cast needs a pass for its amax first, unless an epilogue provides it."""
         spec = quant_spec(self.settings.recipe, tensor)
@@ -201,8 +212,8 @@ class LinearPlan:
         return self._high_precision(tensor, x).astype(self.dtypes[LHS])
 
     def _gemm(
-        self, name: str, a: GemmOperand, b: GemmOperand, offsets: Array | None, epilogue: AmaxEpilogue | None = None
-    ) -> tuple[Array, Array | None]:
+        self, name: str, a: GemmOperand, b: GemmOperand, offsets: Array | None, epilogue: Epilogue | None = None
+    ) -> tuple[Array, Operand]:
         (_, x, w, y), (_, m, k, n), is_fp8 = self.layout, self.sizes, isinstance(a, QArray)
 
         def weight(matrix: Matrix) -> Matrix:
@@ -228,10 +239,14 @@ class LinearPlan:
             groups=self.groups,
             is_residual=self.is_residual and name == "forward",
         )
-        if epilogue and isinstance(a, QArray) and isinstance(b, QArray) and equation.fuses(a, b, epilogue.name):
-            product, amax = equation.with_amax(a, b, epilogue)
-            return product, amax
-        return equation(a, b, self._batch_rank(LHS), offsets), None
+        if epilogue and isinstance(a, QArray) and isinstance(b, QArray):
+            if isinstance(epilogue, tuple) and equation.fuses(a, b, SwiGLUCast.name):
+                product, copies = equation.with_cast(a, b, *epilogue)
+                return product, with_residual_named(copies, LHS)
+            if not isinstance(epilogue, tuple) and equation.fuses(a, b, epilogue.name):
+                product, amax = equation.with_epilogue(a, b, epilogue)
+                return product, Operand(amax=amax)
+        return equation(a, b, self._batch_rank(LHS), offsets), Operand()
 
     def _tally(self, statistics: tuple[Array | None, ...], state: Array) -> Array:
         batch, m, k, n = self.sizes

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import cost
 from pallas_kernels.blocks import SCALE_BLOCK
-from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.epilogues import Accumulate, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.plans import FEW_ROWS, TILE, GemmScales, Tiles, whole_tiles_of
 
 from .._quant import formats
@@ -15,7 +15,7 @@ from .._quant.descriptors import Gemm
 from .._quant.recipes import LONGEST_RUN
 
 CUBLASLT = Tiles(mainloop="cublaslt")
-EPILOGUES = (SwiGLUAmax.name, SwiGLUGradAmax.name, Accumulate.name)
+EPILOGUES = (SwiGLUAmax.name, SwiGLUGradAmax.name, SwiGLUCast.name, Accumulate.name, SquaredNorm.name)
 SPLIT_STEPS = LONGEST_RUN // SCALE_BLOCK
 _TAKE_EPILOGUES = ("plain", "split", "pingpong")
 _PIPELINE_BYTES = 192 * 1024
@@ -94,8 +94,12 @@ def _grouped(gemm: Gemm) -> list[Tiles]:
 
 def _takes_epilogue(gemm: Gemm) -> bool:
     """Padding would cost the pass that the epilogue saves."""
-    if gemm.epilogue == Accumulate.name:
-        return gemm.out_dtype == jnp.float32 and gemm.m % TILE == gemm.n % TILE == 0
+    if gemm.epilogue in (Accumulate.name, SquaredNorm.name):
+        has_room = gemm.epilogue == Accumulate.name or not gemm.scales.along_k  # A reduction takes shared memory.
+        return has_room and gemm.out_dtype == jnp.float32 and gemm.m % TILE == gemm.n % TILE == 0
+    if gemm.epilogue == SwiGLUCast.name:  # Its stores have no bounds, its counts 32 bits, and it needs spare registers.
+        is_whole = gemm.m % TILE == gemm.n % (2 * TILE) == 0 and gemm.m * gemm.n < 2**32
+        return gemm.scales is GemmScales.TENSOR and is_whole and not gemm.promote
     return gemm.scales is GemmScales.TENSOR and gemm.n % (TILE * (2 if gemm.epilogue == SwiGLUAmax.name else 1)) == 0
 
 

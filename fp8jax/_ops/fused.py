@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh
 
-from pallas_kernels.epilogues import SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.epilogues import SwiGLUGradAmax
 from pallas_kernels.prologues import STASH_BLOCK, RMSNorm, SwiGLU, SwiGLUGrad, round_to
 
 from .._core.cast import materialize
@@ -71,14 +71,14 @@ class GatedMlp:
     ) -> tuple[Array, MlpResiduals]:
         """Without `keep_x`, the caller adds `x` to the residuals of `up` before the backward pass."""
         (up, down), (w_up, w_down), (of_up, of_down) = linears, args.weights, args.states
-        epilogue = SwiGLUAmax(self.gelu) if down.waits_for_amax(LHS) and self._takes_epilogues(linears) else None
-        gate_up, amax, kept = up.forward(args.x, w_up, of_up, dx=keep, dw=keep_x, offsets=offsets, epilogue=epilogue)
+        epilogue = down.swiglu_epilogue(self.gelu, of_down) if self._takes_epilogues(linears) else None
+        gate_up, known, kept = up.forward(args.x, w_up, of_up, dx=keep, dw=keep_x, offsets=offsets, epilogue=epilogue)
         channel_scale = None
         if self.smooth and down.settings.recipe.uses_fp8:
             channel_scale = _balance(materialize(self._hidden(down, gate_up, None), down.layout.x), w_down.value)
             w_down = Operand.of((w_down.value / channel_scale[:, None]).astype(w_down.value.dtype))
         stash = keep and self.fp8_residuals and up.settings.recipe.uses_fp8
-        hidden = Operand(source=self._hidden(down, gate_up, channel_scale), amax=amax)
+        hidden = dataclasses.replace(known, source=self._hidden(down, gate_up, channel_scale))
         result = down.forward(hidden, w_down, of_down, dx=keep, dw=keep and not stash, offsets=offsets)
         copy = None
         if stash:
@@ -98,11 +98,11 @@ class GatedMlp:
         epilogue = None
         if up.waits_for_amax(GRADIENT) and self._takes_epilogues(linears) and hidden.gate_up_scale is None:
             epilogue = SwiGLUGradAmax(gate_up=hidden.gate_up, gelu=self.gelu)
-        d_hidden, amax, d_down, down_tally = down.backward(kept, Operand.of(dy), epilogue)
+        d_hidden, known, d_down, down_tally = down.backward(kept, Operand.of(dy), epilogue)
         assert d_hidden is not None
         if d_down is not None and residuals.channel_scale is not None:
             d_down = (d_down / residuals.channel_scale[:, None]).astype(d_down.dtype)
-        first = up.backward(residuals.up, Operand(source=SwiGLUGrad(forward=hidden, grad=d_hidden), amax=amax))
+        first = up.backward(residuals.up, Operand(source=SwiGLUGrad(forward=hidden, grad=d_hidden), amax=known.amax))
         return Arguments.gradients(first.dx, (first.dw, d_down), (first.tally, down_tally))
 
     def _hidden(self, down: LinearPlan, gate_up: QArray | Array, channel_scale: Array | None) -> SwiGLU:

@@ -13,7 +13,7 @@ from .hlo import Body, Instruction
 
 _COLLECTIVE = re.compile(r"(ragged-)?all-|reduce-scatter|collective-|send|recv")
 # The time of these does not follow from their bytes.
-_UNKNOWN = ("sort", "fft", "cholesky", "triangular-solve", "ragged-dot", "convolution", "reduce-window")
+_UNKNOWN = ("sort", "fft", "cholesky", "triangular-solve", "ragged-dot", "convolution")
 
 
 @dataclasses.dataclass

@@ -34,7 +34,7 @@ class Trial:
         def two_passes(a: QArray, b: QArray, _: None, epilogue: FusedEpilogue) -> Product:
             plain = dataclasses.replace(self.gemm, epilogue=None)
             y = self.backend.gemm(plain, a, b, tiles=self.plain_tiles or self.backend.candidates(plain)[0])
-            return epilogue.after(y, self.backend.tensor_amax)
+            return self.backend.second_pass(epilogue, y)
 
         run = functools.partial(self.backend.gemm, self.gemm, tiles=candidate)  # type: ignore[arg-type]
         shapes = jax.eval_shape(functools.partial(gemm_arguments, self.gemm))
@@ -71,7 +71,7 @@ def _compiled(trial: Trial, candidate: Candidate) -> jax.stages.Compiled:
 
 
 @functools.lru_cache(maxsize=1)
-def _problem(gemm: Gemm) -> tuple[GemmArguments, Product]:
+def _problem(gemm: Gemm) -> tuple[GemmArguments, object]:
     arguments = gemm_arguments(gemm)
     reference = (
         jax.jit(functools.partial(REFERENCE.gemm, gemm)).lower(*arguments).compile({"xla_gpu_autotune_level": 0})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from pallas_kernels import jax_private
-from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.epilogues import Accumulate, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.plans import Tiles
 
 from .._backends import first_use
@@ -25,7 +25,6 @@ from .._quant.recipes import Recipe, for_layers, history_len
 from .estimate import lowered
 from .search import TWO_PASSES, Candidate, Trial
 
-EPILOGUE_OF = {"forward": SwiGLUAmax.name, "dgrad": SwiGLUGradAmax.name, "wgrad": Accumulate.name}
 _MARGIN = 1.01  # how much faster a candidate must be to displace the default
 _MOST_BYTES = 2**28  # of a timed GEMM's arrays: the child has only the memory that this process has not reserved
 _SECONDS_A_CANDIDATE = 6  # assumed: nearly all of it is compiling
@@ -102,9 +101,18 @@ def layer_jobs(recipe: Recipe, target: Target, m: int, k: int, n: int, groups: i
         return []
     for name, gemm in layer_gemms(for_layers(recipe), m, k, n, groups).items():
         jobs.append(Job(backend, gemm))
-        if not groups and (name == "wgrad" or not history_len(recipe)):
-            jobs.append(Job(backend, dataclasses.replace(gemm, epilogue=EPILOGUE_OF[name])))
+        if not groups:
+            jobs += [Job(backend, dataclasses.replace(gemm, epilogue=each)) for each in epilogues_of(recipe, name)]
     return _in_order(job for job in jobs if backend.candidates(job.gemm))
+
+
+def epilogues_of(recipe: Recipe, gemm: str) -> list[str]:
+    """Those that a layer's "forward", "dgrad" or "wgrad" GEMM may be given."""
+    if gemm == "wgrad":
+        return [Accumulate.name, SquaredNorm.name]
+    if history_len(recipe):
+        return [SwiGLUCast.name] if gemm == "forward" else []
+    return [SwiGLUAmax.name if gemm == "forward" else SwiGLUGradAmax.name]
 
 
 def _in_order(jobs: Iterable[Job]) -> list[Job]:

@@ -11,7 +11,7 @@ from pallas_kernels.plans import GemmPlan, GemmScales, Tiles
 from pallas_kernels.scaling import TensorScaling
 
 from .qarray import QArray
-from .recipes import GRADIENT, LHS, LONGEST_RUN, RHS, QuantSpec, Recipe, promote_every, quant_spec
+from .recipes import GRADIENT, LHS, LONGEST_RUN, RHS, Delay, QuantSpec, Recipe, promote_every, quant_spec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,12 @@ class Cast:
         if self.grouped and self.spec.block[1] == WHOLE:  # A group's scale is repeated for each of its tiles.
             return PER_ROW, (1, GROUP_ROWS)
         return self.tensor_blocks if self.spec.block == PER_TENSOR else (self.spec.block, self.spec.block)
+
+    @classmethod
+    def after_gemm(cls, scaling: TensorScaling) -> Self:
+        """The cast under delayed scaling that has this `scaling`."""
+        delay = Delay(margin=scaling.margin, algo="max", rescale=scaling.rescale)
+        return cls(spec=QuantSpec(dtype=scaling.dtype, block=PER_TENSOR, pow2=True, delay=delay), count=True)
 
     @property
     def scaling(self) -> TensorScaling:

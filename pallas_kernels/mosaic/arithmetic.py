@@ -86,6 +86,14 @@ class Arithmetic(Products):
             inline = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR))
             inline(lambda _, ref, scalar: atomic_add(ref, index, scalar))(vector, value)
 
+    def store_bytes(self, destination: Any, x: Array) -> None:
+        """FP8 from registers to global memory. Pallas refuses a store of only two bytes for each thread."""
+        if self.interpret:
+            destination[...] = x
+        else:
+            inline = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX))
+            inline(lambda _, ref, registers: registers.store_untiled(ref, swizzle=16, optimized=False))(destination, x)
+
     def clear_for_free(self, accumulator: Any) -> None:
         """Says again that a new accumulator is zero, so that its first wgmma ignores it instead of reading it.
 
@@ -121,6 +129,10 @@ class Arithmetic(Products):
 
     def sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x) if self.interpret else _ptx(_SIGMOID, x * -math.log2(math.e))
+
+    def rounded(self, x: Array, dtype: DTypeLike) -> Array:
+        """To `dtype`, and back to float32."""
+        return (round_to(x, dtype) if self.interpret else x.astype(dtype)).astype(jnp.float32)
 
     def saturating_cast(self, x: Array, dtype: DTypeLike) -> Array:
         return (clipped(x, dtype) if self.interpret else x).astype(dtype)  # cvt.rn.satfinite

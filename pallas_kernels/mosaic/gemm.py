@@ -44,7 +44,10 @@ def gemm(*arrays: Array, plan: GemmPlan, sms: int, interpret: bool, batch: Batch
 
 @launcher
 def fused_gemm(epilogue: FusedEpilogue, *arrays: Array, plan: GemmPlan, sms: int, interpret: bool) -> Any:
-    """As `epilogue.after`, but an amax is a vector of float32, whose largest entry is still to be found and rounded."""
+    """`Accumulate` gives its stack. Any other epilogue gives the result, its statistics, and its FP8 copy or None.
+
+    The statistics are float32 [count, rows of all CTAs], and are still to be reduced.
+    """
     whole = Operands(*arrays)
     if isinstance(epilogue, Accumulate):  # Whatever the index holds, nothing is written outside the stack.
         epilogue = Accumulate(epilogue.stack, jnp.clip(epilogue.index, 0, len(epilogue.stack) - 1))
@@ -71,15 +74,15 @@ def launch_gemm(
     arithmetic, consumers = Arithmetic(interpret), tiles.rows // ROWS
     planned = fusion_of(fused, plan, result.shape[-1], arithmetic)
     is_crowded = scales is GemmScales.BLOCK_1D1D or tiles.mainloop in ("split", "overlapped")
-    registers = 240 if is_crowded or (planned.has_amax and not promote) else 232
+    registers = 240 if is_crowded or (planned.statistics and not promote) else 232
     # The bytes of a row. Staging buffers are half as wide where scales take their room.
     scale_bytes = 4 * tiles.stages * (tiles.rows * scales.along_k + tiles.columns * (scales is GemmScales.BLOCK_1D1D))
     width = min(128 if scale_bytes <= _SPARE_BYTES else 64, tiles.columns * out_dtype.itemsize // STAGING_SLOTS)
     staging = swizzled((consumers, STAGING_SLOTS, ROWS, width // out_dtype.itemsize), out_dtype, width)
 
-    def kernel(_: Any, inputs: Any, out: Ref, amaxes: Ref, pipeline: Pipeline, staging: Ref) -> None:
+    def kernel(_: Any, inputs: Any, out: Ref, statistics: Ref, copy: Ref, pipeline: Pipeline, staging: Ref) -> None:
         refs, table, fused_refs = inputs
-        fusion = dataclasses.replace(planned, epilogue=fused_refs)
+        fusion = dataclasses.replace(planned, epilogue=fused_refs, copy=copy)
         schedule = dataclasses.replace(scheduler, table=table, epilogue_steps=fusion.steps)
         pipeline = pipeline.with_views() if fusion.steps else pipeline
 
@@ -119,14 +122,14 @@ def launch_gemm(
                 return epilogue.store(pieces, own), fusion.measure(carry[1], pieces, pipeline, tile)
 
             with pipeline.taking_turns():
-                start = epilogue.nothing_deferred(bool(batch.shape)), fusion.no_amax()
-                steps, (deferred, amax) = schedule.for_each_tile(compute, start)
+                start = epilogue.nothing_deferred(bool(batch.shape)), fusion.no_statistics()
+                steps, (deferred, measured) = schedule.for_each_tile(compute, start)
                 pl.when(steps > 0 if is_grouped else True)(lambda: epilogue.flush(deferred))
             if is_grouped:
                 schedule.for_each_empty_tile(epilogue.store_zeros)
-            if amax is not None:
+            for index, vector in enumerate(measured):
                 cta = lax.axis_index("cluster") * tiles.cluster + lax.axis_index("cta")
-                amaxes[pl.ds(cta * tiles.rows + epilogue.warpgroup * ROWS, ROWS)] = amax
+                statistics[index, pl.ds(cta * tiles.rows + epilogue.warpgroup * ROWS, ROWS)] = vector
             plgpu.wait_smem_to_gmem(0)
 
         # Pallas lowers the false branch twice, so that is the short one.
@@ -138,12 +141,14 @@ def launch_gemm(
     if isinstance(fused, Accumulate):
         out, overwritten = jax.ShapeDtypeStruct(fused.stack.shape, out_dtype), [fused.stack]
         fused = dataclasses.replace(fused, stack=None)  # type: ignore[arg-type]
-    amaxes = jax.ShapeDtypeStruct((scheduler.clusters * tiles.cluster * tiles.rows,), jnp.float32)
+    statistics = jax.ShapeDtypeStruct(
+        (planned.statistics, scheduler.clusters * tiles.cluster * tiles.rows), jnp.float32
+    )
     viewed_as = out_dtype if planned.steps else None
     stages = Pipeline.allocate(whole.a, whole.b, scales, tiles, planned.parts, viewed_as, interpret)
     run = (functools.partial(kernel_in_place, overwritten=1) if overwritten else plgpu.kernel)(
         kernel,
-        out_type=(out, amaxes if planned.has_amax else None),
+        out_type=(out, statistics if planned.statistics else None, planned.copy_of(result)),
         scratch_types=[stages, staging],
         grid=(scheduler.clusters,),
         grid_names=("cluster",),
@@ -157,7 +162,7 @@ def launch_gemm(
     operands = batch.flatten(whole)
     with cost.declared(_work(whole, result, scheduler, plan, fused)), variance_unchecked():
         results = run(overwritten, (operands, scheduler.table, fused))
-    return results if planned.has_amax else results[0]
+    return results if planned.statistics else results[0]
 
 
 def _work(

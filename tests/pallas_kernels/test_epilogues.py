@@ -9,9 +9,10 @@ import pytest
 from fp8jax._gpus.candidates import variant_of
 from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
-from pallas_kernels.epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
+from pallas_kernels.epilogues import Accumulate, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
+from pallas_kernels.scaling import TensorScaling
 from tests.oracle import error
-from tests.pallas_kernels.backends import BF16, F16, F32, MOSAIC, MOSAICS, needs_mosaic, on_gpu, run
+from tests.pallas_kernels.backends import BF16, E4M3, F16, F32, MOSAIC, MOSAICS, needs_mosaic, on_gpu, run
 from tests.pallas_kernels.test_gemm import CASES, operand
 from tests.pallas_kernels.test_h100 import compiled
 from tests.pallas_kernels.test_variants import H100, abstract, compiles
@@ -130,10 +131,44 @@ def test_it_is_not_offered_where_it_would_need_padding_or_other_scales(epilogue,
             (SwiGLUAmax(), "fast", BF16, "MUFU.EX2"),
             (SwiGLUGradAmax(jax.ShapeDtypeStruct((8704, 2 * 14848), BF16)), "promoted", BF16, "MUFU.EX2"),
             (Accumulate(*map(jax.ShapeDtypeStruct, [(2, 8704, 14848), (1,)], "fi")), "promoted", F32, "UTMAREDG"),
+            (
+                SwiGLUCast(jax.ShapeDtypeStruct((), F32), TensorScaling(E4M3, pow2=True)),
+                "fast",
+                BF16,
+                "F2FP.SATFINITE.E4M3",
+            ),
+            (SquaredNorm(), "promoted", F32, "SHFL"),
         ]
     ],
 )
 def test_compiles_with_no_spills_and_no_serialized_wgmma(epilogue, case, dtype, instruction):
     a, b, _, promote = abstract(case, 8704, 14848, 4224)
-    (binary,) = compiled(fused(dtype, promote), H100, a, b, epilogue)
+    (binary,) = (x for x in compiled(fused(dtype, promote), H100, a, b, epilogue) if "fp8_gemm" in x.name)
     assert binary.count(instruction) > 0
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize(("case", "mainloop"), [("promoted", "split-8"), ("rows", "plain")])
+def test_the_squared_norm_of_the_result(backend, case, mainloop):
+    a, b, product = operands(case, *shape_for(backend, 256, 256))
+    y, squares = run(fused(F32, True, mainloop, None), backend, a, b, SquaredNorm())
+    assert error(y, product) < (2e-3 if on_gpu(backend) else 1e-6)
+    assert squares == pytest.approx(np.square(y.astype(np.float64)).sum(), rel=1e-5)
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize(("guess", "rescale"), [(64, True), (0.25, True), (0.25, False)])
+def test_the_cast_of_a_swiglu_from_a_guess(backend, guess, rescale):
+    a, b, product = operands("fast", *shape_for(backend, 256, 512))
+    scaling = TensorScaling(dtype=E4M3, pow2=True, rescale=rescale)
+    y, cast = run(fused(BF16, False), backend, a, b, SwiGLUCast(np.float32(guess), scaling))
+    gate, up = np.split(y.astype(np.float64), 2, 1)
+    hidden = (activation(gate, False) * up).astype(BF16).astype(np.float64)
+    largest = np.abs(hidden).max()
+    scale = 2 ** np.ceil(np.log2((largest if rescale and largest > guess else guess) / 448))
+    assert error(y, product) < 0.004
+    assert (cast.rowwise.scale.item(), cast.amax) == (scale, pytest.approx(largest, rel=2**-7))
+    assert (cast.rowwise.data != np.clip(hidden / scale, -448, 448).astype(F32).astype(E4M3)).mean() < 0.002
+    np.testing.assert_array_equal(cast.columnwise.data, cast.rowwise.data.T)
+    counts = (np.abs(hidden) > 448 * scale).sum(), ((hidden != 0) & (np.abs(hidden) <= scale * 2**-10)).sum(), 0
+    np.testing.assert_allclose(cast.counts, counts, rtol=0.01, atol=2)

@@ -15,6 +15,8 @@ class Batch:
     counted: jax.Array | None = None  # [rows, length]: the targets that the loss counts. None is all of them.
     documents: jax.Array | None = None  # [rows, length]: a token attends only to tokens with the same number.
     pieces: int = dataclasses.field(default=1, metadata={"static": True})
+    # The most documents in a sequence, for cuDNN's packed layout. With 0, attention takes the documents as a mask.
+    slots: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def count(self) -> jax.Array | int:

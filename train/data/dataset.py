@@ -15,6 +15,7 @@ from ..config import Config
 from ..errors import UserError
 from ..parallel.mesh import TOKENS
 from .batch import Batch
+from .marks import most_documents
 from .mixture import Mixture
 from .windows import Corpus, Rows, Windows
 
@@ -85,6 +86,7 @@ class Dataset:
         data, self._places, self._start = config.data, dict(places or {}), start
         self._data, self._pieces = data, config.mesh.context
         cut = [Windows(corpus, data.seq_len + 1, data.mask_documents) for corpus in (*corpora, *validation)]
+        self._cut, self.is_masked = cut, any(windows.is_masked for windows in cut[: len(corpora)])
         self.sources = [
             _Source(of, self._places.get(of.corpus.digest) or first_place(of, config), config.seed)
             for of in cut[: len(corpora)]
@@ -98,6 +100,19 @@ class Dataset:
         for windows, chosen in self._validation:
             if not chosen:
                 raise _too_short(windows, "validation takes one" if sets else "none is held out. Set data.val_path")
+
+    def most_documents(self) -> int | None:
+        """In one sequence, of training or of validation. None if a file does not list where its documents start."""
+        files = [(windows, file) for windows in self._cut for file in windows.corpus.files]
+        if any(windows.is_masked and not file.mark_count for windows, file in files):
+            return None
+        return max(most_documents(file.marks, windows.length) if file.mark_count else 1 for windows, file in files)
+
+    def typical_documents(self) -> np.ndarray:
+        """[1, seq_len]: the document of each token, in a sequence with about the median number of documents."""
+        source = next(source for source in self.sources if source.windows.is_masked)
+        documents = source.windows.read(np.array(source.shuffled(0, 15))).documents()[:, :-1]
+        return documents[np.argsort(documents[:, -1] - documents[:, 0])[len(documents) // 2]][None]
 
     def _counts(self, index: int) -> list[int]:
         """How many windows each source has given before the batch `index`: its share, to within rounding."""

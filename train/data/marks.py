@@ -9,6 +9,7 @@ import numpy as np
 
 DTYPE = np.dtype("<i8")
 _STARTS, _UNCOUNTED = 1, 2
+_AT_ONCE = 2**24
 
 
 class Span(NamedTuple):
@@ -26,6 +27,16 @@ def flags_at(marks: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.n
     """Whether a document starts at each position, and whether its token counts."""
     holding = marks[np.searchsorted(marks, positions << 2 | 3, side="right") - 1]
     return (holding >> 2 == positions) & (holding & _STARTS > 0), holding & _UNCOUNTED == 0
+
+
+def most_documents(marks: np.ndarray, length: int) -> int:
+    """The most documents that any `length` neighbouring tokens can belong to."""
+    most = 0
+    for first in range(0, len(marks), _AT_ONCE):
+        part = marks[first : first + _AT_ONCE + 2 * length]  # Each part reaches past the start of the next.
+        starts = np.unique(part[part & _STARTS > 0] >> 2)
+        most = max(most, int((np.searchsorted(starts, starts + length) - np.arange(len(starts))).max(initial=0)))
+    return most + 1
 
 
 def packed(marks: np.ndarray, count: int, length: int) -> tuple[np.ndarray, int]:

@@ -94,9 +94,13 @@ class Decoder(nnx.Module):
     def hidden(self, tokens: jax.Array, documents: jax.Array | None = None, pieces: int = 1) -> jax.Array:
         return self.normalize(self.apply_layers(self.embed(tokens), documents, pieces)[0])
 
-    def apply_layers(self, x: jax.Array, documents: jax.Array | None, pieces: int) -> tuple[jax.Array, Balance | None]:
+    def apply_layers(
+        self, x: jax.Array, documents: jax.Array | None, pieces: int, slots: int = 0
+    ) -> tuple[jax.Array, Balance | None]:
         """The last layer's output, and the `Balance` of the layers that have experts, along a leading axis."""
-        attend = functools.partial(causal_attention, config=self.config, documents=documents, pieces=pieces)
+        attend = functools.partial(
+            causal_attention, config=self.config, documents=documents, pieces=pieces, slots=slots
+        )
 
         @functools.cache  # Layers share a function, so that remat traces it once.
         def layer_function(sliding: bool | None) -> Callable[..., tuple[jax.Array, Balance | None]]:
@@ -142,7 +146,7 @@ class Decoder(nnx.Module):
     def loss_and_balance(
         self, batch: Batch, z_loss: float, count: ArrayLike | None = None
     ) -> tuple[jax.Array, Balance | None]:
-        x, balance = self.apply_layers(self.embed(batch.tokens[:, :-1]), batch.documents, batch.pieces)
+        x, balance = self.apply_layers(self.embed(batch.tokens[:, :-1]), batch.documents, batch.pieces, batch.slots)
         hidden = self.normalize(x)
         targets = batch.tokens[:, 1:]
         counted = jnp.ones_like(targets) if batch.counted is None else batch.counted

@@ -29,6 +29,7 @@ from .guard import Guard, GuardState, StepResult
 from .inputs import Inputs
 from .lock import RunLock
 from .metrics import SUPERSEDED, RunLog, scalars
+from .packing import packed_slots
 from .profiler import Profiler
 from .progress import Display, Meter
 from .sources import RunSource, open_source
@@ -86,6 +87,7 @@ class Trainer:
         )
         self.eval_step = functools.cache(lambda bf16: make_eval_step(self.mesh, bf16, config.optim.microbatches))
         self._batches: Any = None
+        self._slots = 0
         self._origin: dict[str, Any] = {}
 
     def run(self) -> None:
@@ -98,6 +100,9 @@ class Trainer:
                 return
             check_kernels(self.config)
             pin_tuning(self.folder.path, self.config, self.mesh, self.config.steps - done)
+            self._slots, message = packed_slots(self.config, self.mesh, self.dataset)
+            if message:
+                self.display.say(message)
             self._claim_folder()
             self._train(done)
         except StorageError as error:
@@ -238,8 +243,11 @@ class Trainer:
         self.log.event({"step": step, "event": kind, "layer": layer, "reason": reason})
         self.display.say(f"step {step}  {kind}{f' ({layer})' if layer else ''}: {reason}")
 
+    def _packed(self, batch: Batch) -> Batch:
+        return dataclasses.replace(batch, slots=self._slots)
+
     def dispatch(self, step: int, batch: Batch, bf16: frozenset[str]) -> StepOutput:
-        self.state, output = self.train_step(bf16)(self.state, batch)
+        self.state, output = self.train_step(bf16)(self.state, self._packed(batch))
         return output
 
     def _start(self, step: int) -> PendingStep:
@@ -307,7 +315,7 @@ class Trainer:
     def _loss_on(self, step: int, earlier: int) -> float:
         """The loss of the weights after `step`, on the batch of the step `earlier`."""
         evaluate = self.eval_step(self.guard.bf16_layers(step))
-        loss = float(evaluate(self.state.model, self.dataset.batch(self.mesh, earlier - 1))[0])
+        loss = float(evaluate(self.state.model, self._packed(self.dataset.batch(self.mesh, earlier - 1)))[0])
         self.meter.pause()
         return loss
 
@@ -334,7 +342,7 @@ class Trainer:
         """In the mean, the sources of a mixture have their training shares, and `val_path` sets have equal ones."""
         val_losses = {}
         for name, batches in self.dataset.validation(self.mesh).items():
-            results = jax.device_get([self.eval_step(bf16)(self.state.model, batch) for batch in batches])
+            results = jax.device_get([self.eval_step(bf16)(self.state.model, self._packed(batch)) for batch in batches])
             losses, counts = np.array(results, np.float64).T
             val_losses[name] = float(np.average(losses, weights=counts))
         self.meter.pause()

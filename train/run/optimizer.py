@@ -98,7 +98,14 @@ def orthogonalize(model: ModelConfig) -> optax.GradientTransformation:
     return optax.stateless(update)
 
 
-def make_optimizer(config: Config, start: int = 0) -> optax.GradientTransformation:
+def _clipped(limit: float, norm: jax.Array | None) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm`, for a norm that may be known already."""
+    if norm is None:
+        return optax.clip_by_global_norm(limit)
+    return optax.stateless_with_tree_map(lambda x, _: lax.select(norm < limit, x, x / norm.astype(x.dtype) * limit))
+
+
+def make_optimizer(config: Config, start: int = 0, grad_norm: jax.Array | None = None) -> optax.GradientTransformation:
     optim = config.optim
     direction = fp8jax.optim.scale_by_adam(optim.b1, optim.b2, optim.eps, moments=optim.moments)
     if optim.name == "muon":
@@ -115,7 +122,7 @@ def make_optimizer(config: Config, start: int = 0) -> optax.GradientTransformati
 
     # A checkpoint names the optimizer's state by this nesting.
     tx = optax.chain(
-        optax.clip_by_global_norm(optim.clip_norm) if optim.clip_norm else optax.identity(),
+        _clipped(optim.clip_norm, grad_norm) if optim.clip_norm else optax.identity(),
         optax.chain(
             direction,
             optax.add_decayed_weights(optim.weight_decay, decayed),

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 import fp8jax
+from fp8jax._transforms.squared_norm import with_squared_norm
 
 from ..config import Config
 from ..data.batch import Batch
@@ -129,15 +130,15 @@ def _health(gradients: Decoder) -> jax.Array:
 
 
 def _updated(
-    config: Config, start: int, state: TrainState, loss: jax.Array, gradients: nnx.State
+    config: Config, start: int, state: TrainState, loss: jax.Array, gradients: nnx.State, squares: jax.Array | None
 ) -> tuple[TrainState, jax.Array, jax.Array | None]:
     """The next state, the gradient's norm and the health."""
     graph, weights, *others = nnx.split(state.model, trained(config), fp8jax.nnx.Scales, ...)
     scales, fixed = others
     tallies, gradients = nnx.split_state(optax.tree.cast(gradients, jnp.float32), fp8jax.nnx.Scales, ...)
     health = _health(nnx.merge(graph, gradients, tallies, fixed)) if config.tracks_health else None
-    grad_norm, halted = optax.tree.norm(gradients), state.halted
-    updates, optimizer = make_optimizer(config, start).update(gradients, state.optimizer, weights)
+    grad_norm, halted = optax.tree.norm(gradients) if squares is None else jnp.sqrt(squares), state.halted
+    updates, optimizer = make_optimizer(config, start, grad_norm).update(gradients, state.optimizer, weights)
     new = optax.apply_updates(weights, updates), optimizer
     if config.guard.enabled:
         # A finite norm means that every gradient is finite, so `skip_nonfinite` need not check each again.
@@ -158,13 +159,22 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
     `bf16` names layers that leave FP8. The learning rate's schedule begins after `start` updates.
     """
     kept = kept_in_bf16(config) if bf16 is None else bf16
+    # A GEMM gives a whole gradient only if neither microbatches nor other devices add to it.
+    is_whole = config.optim.microbatches == 1 and mesh.size == mesh.shape["tensor"] and not config.lora.rank
+    has_kernels = mesh.devices.flat[0].platform == "gpu" or config.precision.backend == "mosaic"
+    gemms_find_the_norm = is_whole and has_kernels and config.precision.recipe != "bf16"
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepOutput]:
         model = with_kernel_amaxes(state.model, state.kernel_amaxes) if state.kernel_amaxes else state.model
-        (loss, balance), gradients = _loss_and_gradients(config, model, batch, kept)
+        if gemms_find_the_norm:  # The tallies are among the gradients, and too small to change the norm.
+            (gradients, (loss, balance)), squares = with_squared_norm(
+                lambda model, batch: _loss_and_gradients(config, model, batch, kept)[::-1], model, batch
+            )
+        else:
+            ((loss, balance), gradients), squares = _loss_and_gradients(config, model, batch, kept), None
         (_, updates_so_far), *_ = optax.tree.get_all_with_path(state.optimizer, "count")
         rate = jnp.asarray(learning_rate(config, start)(updates_so_far))
-        state, grad_norm, health = _updated(config, start, state, loss, gradients)
+        state, grad_norm, health = _updated(config, start, state, loss, gradients, squares)
         return state, StepOutput(loss=loss, grad_norm=grad_norm, learning_rate=rate, health=health, balance=balance)
 
     is_on_gpus = mesh.size > 1 and mesh.devices.flat[0].platform == "gpu"

@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
@@ -12,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import fp8jax
 from fp8jax._gpus import tuning
 from fp8jax._perf import hlo
+from fp8jax._transforms.squared_norm import with_squared_norm
 from pallas_kernels import h100
 from pallas_kernels.plans import Tiles
 from tests.fp8jax.passes import explicit_mesh
@@ -23,10 +25,11 @@ pytestmark = [needs_mosaic, pytest.mark.filterwarnings("ignore:On a CPU the mosa
 TILES = Tiles(128, 6, 1, 16)
 
 
-def table(kind="cpu"):
+def table(kind="cpu", *more):
     """With every epilogue, for every small shape."""
     shapes = ["x".join(map(str, shape)) for shape in itertools.product((128, 256, 512), repeat=3)]
     keys = [
+        *more,
         "fast {} bfloat16 swiglu-amax",
         "fast {} bfloat16 swiglu-grad-amax",
         "fast {} float32 accumulate",
@@ -129,3 +132,44 @@ def test_no_pass_is_left_and_a_scan_copies_no_total():
     passes = (each for each in found if each.opcode in ("copy", "fusion") and each.label != "dynamic_slice_fusion")
     assert not [each.name for each in passes if re.search(r"f32\[(1,)?3,(128,(512|2,256)|256,128)\]", each.shape)]
     assert list(is_torn(text)) == [False, False]
+
+
+@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+def test_a_swiglu_that_its_gemm_casts_has_the_same_gradients_and_tallies(backend):
+    graph, weights = nnx.split(mlp(backend="auto" if backend == "xla" else backend, recipe="delayed"))
+    with jax.set_mesh(explicit_mesh(data=2 if backend == "xla" else 1)):
+        x = jax.device_put(gaussian(0, 256, 128).astype(jnp.bfloat16), P("data"))
+        zeros, plain = jax.tree.map(jnp.zeros_like, weights), step(graph)
+        weights = fp8jax.update_state(weights, plain(zeros, weights, x))
+        expected = plain(zeros, weights, x)
+        with table("cpu", "fast {} bfloat16 swiglu-cast"):
+            assert epilogues_in(step(graph), zeros, weights, x)[0] == 1
+            actual = step(graph)(zeros, weights, x)
+    assert max(jax.tree.leaves(jax.tree.map(error, actual, expected))) < 1e-6
+    np.testing.assert_allclose(jax.tree.leaves(fp8jax.health(actual)), jax.tree.leaves(fp8jax.health(expected)))
+
+
+@pytest.mark.parametrize(("axes", "fused"), [({"tensor": 2}, 2), ({"fsdp": 2}, 0)], ids=str)
+def test_the_norm_of_gradients_comes_from_their_gemms_where_those_are_whole(axes, fused):
+    tensor, fsdp = (name if name in axes else None for name in ("tensor", "fsdp"))
+    graph, weights = nnx.split(jax.vmap(lambda _: mlp(256))(jnp.arange(2)))
+
+    def gradients(weights, x):
+        def loss(weights):
+            y, _ = jax.lax.scan(jax.checkpoint(lambda x, w: (x + nnx.merge(graph, w)(x), None)), x, weights)
+            return y.astype(jnp.float32).sum()
+
+        return jax.grad(loss)(weights), "anything"
+
+    with jax.set_mesh(explicit_mesh(**axes)), table("cpu", "fast {} float32 squared-norm"):
+        specs = {4: P(None, fsdp, None, tensor), 3: P(None, tensor, fsdp), 2: P()}
+        weights = jax.tree.map(lambda w: jax.device_put(w, specs[w.ndim]), weights)
+        x = jax.device_put(gaussian(0, 2, 128, 128).astype(jnp.bfloat16), P(fsdp))
+
+        def normed(weights, x):
+            (result, _), squares = with_squared_norm(gradients, weights, x)
+            return result, squares
+
+        assert str(jax.make_jaxpr(normed)(weights, x)).count("epilogue='squared-norm'") == fused
+        result, squares = jax.jit(normed)(weights, x)
+    assert squares == pytest.approx(sum(np.square(np.float64(x)).sum() for x in jax.tree.leaves(result)), rel=1e-5)

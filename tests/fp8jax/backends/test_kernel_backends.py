@@ -135,12 +135,12 @@ def test_a_fused_epilogue_passes_until_its_last_result_is_off(monkeypatch, epilo
 
     def off(*arguments, kernel=gemm.fused_gemm, **options):
         (*rest, last), tree = jax.tree.flatten(kernel(*arguments, **options))
-        return jax.tree.unflatten(tree, [*rest, last * 0.9])
+        return jax.tree.unflatten(tree, [*rest, last * 0.5])
 
     assert check.fault_of(MOSAIC, epilogue) is None
     monkeypatch.setattr(gemm, "fused_gemm", off)
     fault = check.fault_of.__wrapped__(MOSAIC, epilogue)
-    assert float(fault.partition("differs from xla by ")[2]) == pytest.approx(0.1, abs=0.01)
+    assert float(fault.partition("differs from xla by ")[2]) == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_child_that_crashes_or_differs_is_named_and_costs_the_others_nothing(monkeypatch):

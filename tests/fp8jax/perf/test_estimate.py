@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +87,14 @@ def test_experts_count_their_rows_and_not_their_buffers_at_a_rate_that_is_marked
     estimate = fp8jax.estimate(lambda x, w, sizes: fp8jax.ragged_dot(x, w, sizes), X, w, jnp.full(8, N // 8))
     assert flops(estimate) == {"grouped": 1}
     assert estimate.unmeasured_share == pytest.approx(estimate.kinds["grouped"].seconds / estimate.seconds)
+
+
+@on_an_h100
+def test_it_needs_no_environment_variable():
+    program = "import fp8jax, jax.numpy as jnp; print(fp8jax.estimate(jnp.tanh, jnp.ones(8)))"
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert "Estimated for one H100" in done.stdout, done.stderr
 
 
 def test_attention_and_convolutions_count_their_flops():

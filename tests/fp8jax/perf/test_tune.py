@@ -145,7 +145,7 @@ def test_an_epilogue_is_entered_only_if_it_beats_two_passes(monkeypatch, name, w
     monkeypatch.setattr(search, "seconds_each", stopwatch)
     monkeypatch.setattr(Mosaic, "worth_timing", lambda self, gemm: self.candidates(gemm)[:1])
     gemm, table = layer_gemms(fp8jax.CurrentScaling(), 128, 128, 256)[name], tuning.Table("cpu")
-    job = tune.Job(MOSAIC, dataclasses.replace(gemm, epilogue=tune.EPILOGUE_OF[name]))
+    job = tune.Job(MOSAIC, dataclasses.replace(gemm, epilogue=tune.epilogues_of(fp8jax.CurrentScaling(), name)[0]))
     table.tiles[job.key], tuner = Tiles(group=99), tune.Tuner(table, InThisProcess(), pytest.fail)
     tuner.faults[job.gemm.epilogue] = None
     with jax.default_device(jax.devices("cpu")[0]):

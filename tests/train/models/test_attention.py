@@ -104,6 +104,6 @@ def test_cudnn_gets_only_lengths_that_it_takes(monkeypatch, length, is_masked):
     monkeypatch.setattr(attention, "_attention", on_xla)
     operands = np.random.default_rng(0).normal(size=(3, 1, length, 2, 8)).astype(np.float32)
     documents = np.arange(length)[None] // 4 if is_masked else None
-    found = jax.jit(lambda: attention._cudnn_attention(*operands, documents, window=3))()
+    found = jax.jit(lambda: attention.cudnn_attention(*operands, documents, window=3))()
     np.testing.assert_allclose(found, jax.jit(lambda: plain(*operands, documents, 3))(), atol=1e-6)
     assert lengths == [length + length % 2]

@@ -19,6 +19,7 @@ from ...errors import UserError
 from ...parallel import context
 from ...parallel.mesh import HEADS, TOKENS
 from .basics import Gains, rms_norm
+from .packed_attention import packed_attention
 
 MAX_SCORES = 2**26  # The most scores that XLA's attention holds at once.
 
@@ -155,7 +156,7 @@ def _attention(
     return function(queries, keys, values, mask=mask, is_causal=True, **options)
 
 
-def _cudnn_attention(
+def cudnn_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, documents: jax.Array | None, **options: Any
 ) -> jax.Array:
     """cuDNN refuses a single token, and a mask of odd length. No earlier token can see a padding token at the end."""
@@ -223,11 +224,14 @@ def causal_attention(
     gains: Gains = None,
     sliding: Sliding = False,
     fp8: Fp8Attention | None = None,
+    slots: int = 0,
 ) -> jax.Array:
-    """[batch, seq, Q, K and V columns] -> [batch, seq, heads × head width]. `Batch` explains documents and pieces."""
+    """[batch, seq, Q, K and V columns] -> [batch, seq, heads × head width]. `Batch` explains the other arguments."""
     state, in_fp8 = None, fp8 is not None and fp8.recipe.uses_fp8
     on_cudnn = not in_fp8 and implementation(config) == "cudnn"
-    kernel: Callable[..., jax.Array] = _cudnn_attention if on_cudnn else _attention_in_pieces
+    kernel: Callable[..., jax.Array] = cudnn_attention if on_cudnn else _attention_in_pieces
+    if slots and documents is not None and not in_fp8:
+        kernel, on_cudnn = functools.partial(packed_attention, slots=slots), True
     if fp8 is not None and in_fp8:
         kernel = functools.partial(
             _attention, function=fp8jax.dot_product_attention, recipe=fp8.recipe, backend=fp8.backend
