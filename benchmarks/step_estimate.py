@@ -18,9 +18,14 @@ from pallas_kernels.plans import Tiles
 from train.config import entries
 from train.run.step import abstract_step
 
-_LEAN = {"precision.head": "current", "optim.moments": "fp8", "optim.master_weights": "bf16"}
+_LEAN: dict[str, object] = {
+    "precision.head": "current",
+    "optim.moments": "bf16",
+    "optim.master_weights": "bf16",
+    "model.loss_chunk": 16384,
+}
 # The recipe, whether the guard is on, further keys, and the kernels that the table has.
-STEPS: dict[str, tuple[str, bool, dict[str, str], tuple[str, ...]]] = {
+STEPS: dict[str, tuple[str, bool, dict[str, object], tuple[str, ...]]] = {
     "bf16": ("bf16", False, {}, ()),
     "default": ("current", True, {}, ()),
     "default, tuned": ("current", True, {}, ("cublaslt",)),

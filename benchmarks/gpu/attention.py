@@ -46,7 +46,7 @@ def attention(small: bool) -> Iterator[Result]:
 
 def _documents() -> Work:
     """Two sequences of 4,096 tokens with 8 documents each: as the trainer may mask them, and with no mask at all."""
-    documents = np.tile(np.arange(4096, dtype=np.int32) // 550, (2, 1))
+    documents: Any = np.tile(np.arange(4096, dtype=np.int32) // 550, (2, 1))
     options: dict[str, Any] = {"window": None, "scale": None}
     attends = {
         "packed": functools.partial(packed_attention, documents=documents, slots=16, **options),

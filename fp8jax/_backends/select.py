@@ -70,12 +70,13 @@ def choose_and_warn(request: Request) -> Backend:
     return backend
 
 
-def check_ahead(request: Request) -> None:
-    """Runs this host's checks for the request now, without yet settling which backend all hosts use."""
-    if request.backend == "auto" and request.target.platform == "gpu":
-        for backend in kernel_backends(request.target).values():
+def check_ahead(requests: Sequence[Request]) -> None:
+    """Runs this host's checks for these requests now, without yet settling which backend all hosts use."""
+    for request in requests:
+        is_checked = request.backend == "auto" and request.target.platform == "gpu"
+        for backend in kernel_backends(request.target).values() if is_checked else ():
             if not (backend.why_not(request) or first_use.own_fault(backend, request.kernels)):
-                return
+                break
 
 
 def emulation(backend: Backend, target: Target, operands: Sequence[tuple[DTypeLike, Block]]) -> str | None:

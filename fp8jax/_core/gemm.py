@@ -216,7 +216,7 @@ class GemmEquation(Equation):
             stack = epilogue.stack.reshape(self.matrices[2].rows.shape[0], -1, epilogue.stack.shape[1])
             epilogue = Accumulate(stack=stack, index=epilogue.index.reshape(1))
         m, k, n = self.shape if self.groups else (*a.shape, b.shape[0])
-        gemm, all_reduce = self._describe(a, b, m, k, n, dtype), self.cast and self.cast.all_reduce
+        gemm, all_reduce = self._describe(a, b, m, k, n, dtype), self.cast.all_reduce if self.cast else None
         return backend.gemm(gemm, from_bytes(a), from_bytes(b), offsets, epilogue, all_reduce=all_reduce)
 
     def _high_precision(self, a: Array, b: Array, dtype: jnp.dtype, offsets: Array | None) -> Array:

@@ -34,6 +34,7 @@ class Trial:
         def two_passes(a: QArray, b: QArray, _: None, epilogue: FusedEpilogue) -> Product:
             plain = dataclasses.replace(self.gemm, epilogue=None)
             y = self.backend.gemm(plain, a, b, tiles=self.plain_tiles or self.backend.candidates(plain)[0])
+            assert not isinstance(y, tuple)
             return self.backend.second_pass(epilogue, y)
 
         run = functools.partial(self.backend.gemm, self.gemm, tiles=candidate)  # type: ignore[arg-type]

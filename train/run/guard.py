@@ -103,7 +103,7 @@ class Guard:
         """For each layer over a limit, what happened to its worst tensor, and a sentence on it. Worst layer first."""
         shares, troubled = health[:, :, 1:3], {}
         over = np.argwhere(shares > np.array([[[self._config.max_saturated, self._config.max_flushed]]]))
-        for layer, tensor, figure in sorted(over, key=lambda place: -shares[tuple(place)]):
+        for layer, tensor, figure in sorted(over.tolist(), key=lambda place: -shares[tuple(place)]):
             fate = ("saturated", "underflowed (was flushed to zero)")[figure]
             if self._layers[layer] not in troubled:
                 text = f"{shares[layer, tensor, figure]:.1%} of its {TENSORS[tensor]} {fate}"

@@ -35,7 +35,7 @@ def check_kernels(config: Config) -> None:
     requests = [dense, dataclasses.replace(dense, groups=config.model.experts)] if recipe.uses_fp8 else []
     if config.precision.attention != "bf16" and config.precision.backend != "xla":
         requests.append(Request(backend="auto", target=target, is_attention=True))
-    hosts.on_each(lambda: [select.check_ahead(request) for request in requests])
+    hosts.on_each(lambda: select.check_ahead(requests))
 
 
 def pin_tuning(folder: Path, config: Config, mesh: Mesh, steps: int) -> None:

@@ -37,7 +37,8 @@ def packed_attention(
         return jnp.moveaxis(x.reshape(rows, length, kv_heads, -1, width), 2, 0)
 
     def attend(operands: tuple[jax.Array, ...]) -> jax.Array:
-        return jax_private.cudnn_packed_attention(*operands, lengths, starts, scale or width**-0.5, window)
+        q, k, v = operands
+        return jax_private.cudnn_packed_attention(q, k, v, lengths, starts, scale or width**-0.5, window)
 
     attended = lax.map(attend, tuple(map(by_kv_head, (queries, keys, values))))
     # cuDNN would leave the tokens of any further document unwritten.

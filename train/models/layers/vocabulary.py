@@ -80,13 +80,14 @@ def _largest_and_sum(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _chunk_loss(logits: jax.Array, targets: jax.Array, z_loss: float) -> tuple[jax.Array, jax.Array]:
     """Each token's loss, and its gradient with respect to this shard's logits."""
+    own_target = logits.at[jnp.arange(len(logits)), targets].get(mode="clip").astype(jnp.float32)
+    logits = logits.astype(jnp.float32)
     own_largest, own_sum = _largest_and_sum(logits)
     largest = lax.pmax(own_largest, "tensor")
     is_target = jnp.arange(logits.shape[1])[None, :] == targets[:, None]
-    own_target = logits.at[jnp.arange(len(logits)), targets].get(mode="clip") - largest
     is_here = (targets >= 0) & (targets < logits.shape[1])
     total, target_logit = lax.psum(
-        (own_sum * jnp.exp(own_largest - largest), jnp.where(is_here, own_target, 0)), "tensor"
+        (own_sum * jnp.exp(own_largest - largest), jnp.where(is_here, own_target - largest, 0)), "tensor"
     )
     losses, probabilities = jnp.log(total) - target_logit, jnp.exp(logits - largest[:, None]) / total[:, None]
     if z_loss:
@@ -117,7 +118,7 @@ def _loss_and_gradients(
         def one_chunk(d_rows: jax.Array, piece: Any) -> Any:
             hidden, targets, shares = piece
             logits, back = project(hidden)
-            losses, d_logits = _chunk_loss(logits.astype(jnp.float32), targets, head.z_loss)
+            losses, d_logits = _chunk_loss(logits, targets, head.z_loss)
             d_hidden, more = back((d_logits * shares[:, None]).astype(hidden.dtype))
             return d_rows + more, ((losses * shares).sum(), d_hidden)
 
