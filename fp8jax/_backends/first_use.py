@@ -3,11 +3,11 @@
 import functools
 import hashlib
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 
 import pallas_kernels
 from pallas_kernels import jax_private
@@ -87,7 +87,7 @@ def _key(backend: KernelBackend, kernels: str) -> str:
 
 
 def _marker(backend: KernelBackend, kernels: str) -> Path:
-    versions = jax.__version__, jaxlib.__version__, device_of(backend).client.platform_version, _source_digest()
+    versions = *map(version, ("jax", "jaxlib")), device_of(backend).client.platform_version, _source_digest()
     name = hashlib.sha256(repr((backend, kernels, versions)).encode()).hexdigest()[:32]
     return tuning.cache_folder() / "checked" / name
 

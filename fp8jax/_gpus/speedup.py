@@ -45,6 +45,7 @@ def speedup_over_bf16(m: int, k: int, n: int, taps: int = 1, recipe: Recipe = _D
     return cost.total_seconds(bf16) / cost.total_seconds(fp8)
 
 
-def gains_from_fp8(m: int, k: int, n: int, taps: int = 1) -> bool:
-    """Whether the estimated gain is larger than the estimate's error."""
-    return speedup_over_bf16(m, k, n, taps) >= 1.1
+def gains_from_fp8(m: int, k: int, n: int, taps: int = 1, sums_as: Recipe = _DEFAULT) -> bool:
+    """Whether the estimated gain is larger than the estimate's error. `sums_as` says how the GEMMs accumulate."""
+    recipe = CurrentScaling(fast_accumulation=sums_as.fast_accumulation, promote_every=sums_as.promote_every)
+    return speedup_over_bf16(m, k, n, taps, recipe) >= 1.1

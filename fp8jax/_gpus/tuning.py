@@ -110,12 +110,17 @@ def questions() -> Iterator[list[tuple[Any, Gemm]]]:
 
 def use(text: str | bytes, origin: str) -> None:
     """Uses a table that `in_use` recorded, whatever this host has in its cache."""
-    table = parse(text, origin)
-    if table is not None and table.text() == in_use(table.device_kind):
-        _chosen[:] = [(origin, table)]  # The choices are the same, so nothing needs tracing again.
-        table_for.cache_clear()
-    else:
-        _choose([(origin, table)])
+    _choose_alike([(origin, parse(text, origin))])
+
+
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Afterwards, the process uses the table that it used before."""
+    before = list(_chosen)
+    try:
+        yield
+    finally:
+        _choose_alike(before)
 
 
 @contextlib.contextmanager
@@ -126,6 +131,17 @@ def trying(table: Table) -> Iterator[None]:
         yield
     finally:
         _choose(before)
+
+
+def _choose_alike(chosen: list[tuple[str, Table | None]]) -> None:
+    """As `_choose`, but nothing is traced again if the choices stay the same."""
+    kinds = [table.device_kind if table else "" for _, table in (*_chosen, *chosen)]
+    if len(set(kinds)) != 1 or not kinds[0]:
+        return _choose(chosen) if kinds else None
+    before = in_use(kinds[0])
+    _chosen[:] = chosen
+    table_for.cache_clear()
+    return None if in_use(kinds[0]) == before else jax.clear_caches()
 
 
 def _choose(chosen: list[tuple[str, Table | None]]) -> None:

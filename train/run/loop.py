@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import fp8jax
+from fp8jax._gpus import tuning
 from fp8jax.checkpoint import CheckpointError, Checkpoints, StorageError
 
 from ..config import Config, flatten
@@ -90,6 +91,7 @@ class Trainer:
         self._slots = 0
         self._origin: dict[str, Any] = {}
 
+    @tuning.restored()
     def run(self) -> None:
         try:
             hosts.on_first(self.lock.take)

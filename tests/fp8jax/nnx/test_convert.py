@@ -233,7 +233,7 @@ def test_a_shared_layer_is_one_layer_under_either_path():
 
 def test_only_narrow_layers_are_flagged():
     model = nnx.eval_shape(lambda: nnx.Dict({f"to{n}": nnx.Linear(4096, n, rngs=nnx.Rngs(0)) for n in (256, 4096)}))
-    assert {row.path: row.too_narrow for row in convert(model, "delayed")} == {"to256": True, "to4096": False}
+    assert {row.path: row.too_narrow for row in convert(model, "delayed", "*")} == {"to256": True, "to4096": False}
     assert isinstance(model["to256"].fp8_scales.get_value(), jax.ShapeDtypeStruct)
 
 
