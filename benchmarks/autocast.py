@@ -88,7 +88,10 @@ def main() -> None:
     figures: dict[str, Any] = {}
     for recipe in ("current", "block"):
         block, weights = plain(LLAMA_8B)
-        forms = {"autocast": (fp8jax.autocast(block, recipe), weights), "convert": converted(LLAMA_8B, recipe)}
+        forms: dict[str, Form] = {
+            "autocast": (fp8jax.autocast(block, recipe), weights),
+            "convert": converted(LLAMA_8B, recipe),
+        }
         shape = BATCH, SEQUENCE, LLAMA_8B.width
         figures[recipe] = {name: summary(compiled_with_fsdp(*form, shape)) for name, form in forms.items()}
     ours = functools.partial(seconds_to_trace, lambda: plain(LLAMA_8B), fp8jax.autocast)

@@ -157,8 +157,8 @@ class LinearPlan:
         if not (spec := rowwise or columnwise):
             return x
         matrix, batch_rank = self._matrix(tensor), self._batch_rank(tensor)
-        if batch_rank and spec.block == PER_TENSOR:  # A batch has one scale, and each group's weight has its own.
-            x = dataclasses.replace(x, amax=None if self.groups else formats.amax(self._high_precision(tensor, x)))
+        if batch_rank and spec.block == PER_TENSOR:  # Each member of a batch, and each group's weight, has its own.
+            x = dataclasses.replace(x, amax=None)
         cast = Cast(
             spec=spec,
             rowwise=bool(rowwise),

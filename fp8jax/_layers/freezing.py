@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.layout import Format, Layout
 
-from .._quant import formats, microscaling
-from .._quant.blocks import whole_blocks
-from .._quant.qarray import QArray, quantize, with_one_level
-from .._quant.recipes import PER_TENSOR, RHS, Recipe, quant_spec
+from .._quant import formats
+from .._quant.frozen import frozen_weight, with_contraction_last
+from .._quant.qarray import QArray
+from .._quant.recipes import RHS, Recipe, quant_spec
 from .fitting import fitted, gram_of
 from .geometry import Geometry
 from .report import Layer
@@ -163,15 +162,11 @@ def decide(
 
 
 def laid_out(data: Any, geometry: Geometry) -> Any:
-    """A frozen kernel with its contraction last in memory, where the GEMM reads it in place. Its shape stays."""
-    if not isinstance(data, jax.Array) or isinstance(data, jax.core.Tracer):
-        return data
-    if not data.committed and jax.device_count() > 1:  # A layout would tie it to the device that it happens to be on.
+    """A frozen kernel with its contraction last in memory. Its shape stays."""
+    if not isinstance(data, jax.Array):
         return data
     own = [axis for axis in range(data.ndim) if axis not in geometry.stack_axes(data.shape)]
-    last = [own[axis] for axis in geometry.contracting]
-    order = *(axis for axis in range(data.ndim) if axis not in last), *last
-    return jax.device_put(data, Format(Layout(order), data.sharding))
+    return with_contraction_last(data, [own[axis] for axis in geometry.contracting])
 
 
 def _frozen(candidate: Candidate) -> tuple[QArray, Any]:
@@ -186,16 +181,8 @@ def _frozen(candidate: Candidate) -> tuple[QArray, Any]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _with_error(kernel: Array, recipe: Recipe, block: tuple[int, ...], stack_axes: tuple[int, ...]) -> Any:
-    spec = quant_spec(recipe, RHS)
-    exact = kernel.astype(jnp.float32)
+    exact, frozen = kernel.astype(jnp.float32), frozen_weight(kernel, recipe, block, stack_axes)
     axes = tuple(axis for axis in range(kernel.ndim) if axis not in stack_axes)
-    if spec.element is None:
-        frozen = quantize(kernel, spec.dtype, block=block, pow2=spec.pow2 or spec.block != PER_TENSOR)
-    else:
-        frozen = microscaling.quantize(
-            whole_blocks(kernel, block), spec, block, lambda of: formats.amax(of, axes, True)
-        )
-        frozen = dataclasses.replace(with_one_level(frozen), orig_dtype=kernel.dtype)
     wrong, whole = jnp.sum((frozen.dequantize() - exact) ** 2, axes), jnp.sum(exact**2, axes)
     return frozen, jnp.sqrt(jnp.max(wrong / jnp.where(whole > 0, whole, 1)))
 

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pallas_kernels.blocks import PER_TENSOR, WHOLE
-
 from .._gpus.speedup import TYPICAL_TOKENS, gains_from_fp8
-from .._quant.recipes import RHS, Recipe, block_of, is_shaped_like_a_head
+from .._quant.frozen import weight_block
+from .._quant.recipes import Recipe, is_shaped_like_a_head
 
 
 class Geometry(NamedTuple):
@@ -57,12 +56,7 @@ class Geometry(NamedTuple):
 
     def block(self, recipe: Recipe) -> tuple[int, ...]:
         """The elements of the kernel that share a scale under `recipe`."""
-        across, along = block_of(recipe, RHS)
-        block = [WHOLE if (across, along) == PER_TENSOR else 1] * len(self.shape)
-        for axes, size in ((self.free, across), (self.contracting, along)):
-            for axis in axes if size == WHOLE else axes[-1:]:
-                block[axis] = size
-        return tuple(block)
+        return weight_block(recipe, len(self.shape), self.free, self.contracting)
 
     def stack_axes(self, stacked_shape: Sequence[int]) -> tuple[int, ...]:
         """The axes that `vmap` or `scan` added to the kernel. Where sizes leave a choice, they are the first."""

@@ -87,6 +87,11 @@ def health(observed: Any) -> Any:
         for path, leaf in jax.tree.leaves_with_path(observed)
         if holds_scales(path)
     }
+    if not by_layer:
+        raise ValueError(
+            "These gradients hold no scale state, so they say nothing of health. Pass health=True to the layers or to "
+            "convert. For f = autocast(fn, health=True), pass the gradient with respect to fp8_state=f.init(...)."
+        )
     return by_layer[""] if isinstance(observed, ScaleState) else by_layer
 
 

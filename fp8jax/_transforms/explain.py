@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
 
 from .._backends.base import Request
 from .._backends.select import choose, emulation
@@ -91,8 +92,15 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         Origin(frozenset([path])) if path and jnp.issubdtype(array.dtype, jnp.floating) else DATA
         for path, array in zip(traced.paths, traced.arrays, strict=True)
     ]
-    counted = list(_matmuls(Walker(merges=False).walk(traced.jaxpr.jaxpr, origins), target, _Context()))
-    explanation, total = Explanation(x.row for x in counted if x.is_listed), sum(x.flops for x in counted) or 1
+
+    def matmuls(jaxpr: Any) -> list[_Counted]:
+        return list(_matmuls(Walker(merges=False).walk(jaxpr, origins), target, _Context()))
+
+    jaxpr = traced.jaxpr.jaxpr
+    explanation = Explanation(x.row for x in matmuls(jaxpr) if x.is_listed)
+    # Our gradient rule traces both backward GEMMs, even for a frozen weight. Only those that are read will run.
+    counted = matmuls(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0])
+    total = sum(x.flops for x in counted) or 1
     explanation.fp8_share = sum(x.flops for x in counted if x.row.in_fp8) / total
     explanation.tensor_core_share = sum(x.flops for x in counted if x.row.tensor_cores) / total
     return explanation
@@ -130,7 +138,7 @@ def _matmuls(body: Body, target: Target | None, outer: _Context) -> Iterator[_Co
         if visit.bodies:
             continue
         reasons = re.findall(r"left alone\[(.*?)\](?=[)/]|$)", context.scope)
-        scope = re.sub(r"left alone\[.*?\](?=[)/]|$)|\w+\(|\)", "", context.scope).strip("/")
+        scope = plain_scope(context.scope)
         rows = _our_rows(visit, target) if is_ours(eqn) else [(_plain_row(eqn, reasons), visit.inputs[1::-1], True, 1)]
         for row, origins, is_listed, devices in rows:
             paths = (sorted(path for path in of.paths if SCALES_NAME not in path) for of in origins)
@@ -204,10 +212,15 @@ def _our_row(
     backend, why = choose(dataclasses.replace(request, target=target))
     emulated = emulation(backend, target, operands)
     why = "; ".join(filter(None, (why, emulated if target.platform == "gpu" else None, kept)))
-    too_small = not gains_from_fp8(*request.shape)
+    too_small = not gains_from_fp8(*request.shape, sums_as=recipe)
     return dataclasses.replace(
         row, backend=backend.name, why=why, too_small=too_small, in_fp8=True, tensor_cores=not emulated
     )
+
+
+def plain_scope(scope: str) -> str:
+    """A name stack without the names of transforms, and without our reasons."""
+    return re.sub(r"left alone\[.*?\](?=[)/]|$)|\w+\(|\)", "", scope).strip("/")
 
 
 def plain_sizes(eqn: JaxprEqn) -> tuple[int, int, int, int]:

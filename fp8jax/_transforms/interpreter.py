@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ from .walker import carry_of
 
 Value = TypeVar("Value")
 State = TypeVar("State")
-Body = Callable[[Jaxpr | ClosedJaxpr, Sequence[Array]], Sequence[Array]]
-"""Runs a jaxpr that an equation calls, on its inputs. It must be hashable, so that JAX can cache its trace."""
+Body = Callable[[Jaxpr | ClosedJaxpr, Sequence[Array], Any], Sequence[Array]]
+"""Runs a jaxpr that an equation calls, on its inputs and a pytree of more. It is hashable, so JAX caches its trace."""
 
 StatefulBody = Callable[[Jaxpr | ClosedJaxpr, Sequence[Array], State, Array | int], tuple[list[Array | None], State]]
 """The same with state, and the index of a scan's trip. It may drop an output by giving None."""
@@ -56,31 +56,61 @@ def bind(eqn: JaxprEqn, operands: Sequence[object], **changed: object) -> list[A
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def call(eqn: JaxprEqn, operands: Sequence[Array], bodies: Mapping[Hashable, Body], **changed: object) -> list[Array]:
-    """A call or a loop with other bodies, keyed as `Visit.bodies` is. An operand's dtype may have changed."""
-    params = eqn.params
-    if eqn.primitive.name == "shard_map":  # Its body can be traced only inside it.
+def call(
+    eqn: JaxprEqn, operands: Sequence[Array], bodies: Mapping[Hashable, Body], more: object, **changed: object
+) -> list[Array]:
+    """A call or a loop with other bodies, keyed as `Visit.bodies` is, which also read the pytree `more`.
+
+    An operand's dtype may have changed. A scan that needs `more` goes through `scan_trips`.
+    """
+    name, params, leaves = eqn.primitive.name, eqn.params, jax.tree.leaves(more)
+    if name == "shard_map":  # Its body can be traced only inside it.
         mapped = jax.shard_map(
-            lambda *inputs: tuple(bodies["jaxpr"](params["jaxpr"], inputs)),
+            lambda more, *inputs: tuple(bodies["jaxpr"](params["jaxpr"], inputs, more)),
             mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
+            in_specs=(jax.P(), *params["in_specs"]),
             out_specs=tuple(params["out_specs"]),
             axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
         )
-        return list(mapped(*operands))
+        return list(mapped(more, *operands))
 
     def retraced(key: Hashable, jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
         avals: list = [var.aval for var in open_jaxpr(jaxpr).invars]
         for i in range(-len(avals), 0) if key != "cond_jaxpr" else ():  # A body's inputs are the last of the operands.
             if isinstance(operands[i], jax.Array) and operands[i].dtype != avals[i].dtype:
                 avals[i] = avals[i].update(dtype=operands[i].dtype)
-        closed = jax.make_jaxpr(_run, static_argnums=(0, 1))(bodies[key], jaxpr, *avals)
+        closed = jax.make_jaxpr(_run, static_argnums=(0, 1))(bodies[key], jaxpr, more, *avals)
         return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
-    if eqn.primitive.name == "cond":
-        return bind(eqn, operands, branches=tuple(retraced(*branch) for branch in enumerate(params["branches"])))
-    return bind(eqn, operands, **{str(key): retraced(key, params[str(key)]) for key in bodies}, **changed)
+    if name == "cond":
+        branches = tuple(retraced(*branch) for branch in enumerate(params["branches"]))
+        return bind(eqn, [operands[0], *leaves, *operands[1:]], branches=branches)
+    changed |= {str(key): retraced(key, params[str(key)]) for key in bodies}
+    if name == "while":
+        counts: dict[str, object] = {key: params[key] + len(leaves) for key in ("cond_nconsts", "body_nconsts")}
+        of_test, rest = operands[: params["cond_nconsts"]], operands[params["cond_nconsts"] :]
+        return bind(eqn, [*leaves, *of_test, *leaves, *rest], **changed | counts)
+    if name == "jit" and leaves:  # The new operands get what a `jit` without options gives its own.
+        plain = jax.make_jaxpr(jax.jit(lambda *xs: [-x for x in xs]))(*[0.0] * len(leaves)).eqns[0].params
+        changed |= {key: (*plain[key], *params[key]) for key in ("in_shardings", "in_layouts", "donated_invars")}
+    if isinstance(params.get("prevent_cse"), tuple):
+        changed["prevent_cse"] = (False,) * len(leaves) + params["prevent_cse"]
+    return bind(eqn, [*leaves, *operands], **changed)
+
+
+def scan_trips(eqn: JaxprEqn, operands: Sequence[Array], body: Body, sliced: object, trips: range) -> list[Array]:
+    """Some trips of a scan, with another body, which also gets its trip's slice of the pytree `sliced`."""
+    params, carry = eqn.params, carry_of(eqn)
+
+    def trip(carried: list[Array], slices: tuple[list[Array], object]) -> tuple[list[Array], list[Array]]:
+        outputs = list(body(params["jaxpr"], [*operands[: carry.start], *carried, *slices[0]], slices[1]))
+        return outputs[: len(carry)], outputs[len(carry) :]
+
+    xs = jax.tree.map(lambda x: x[trips.start : trips.stop], (list(operands[carry.stop :]), sliced))
+    start = list(operands[carry.start : carry.stop])
+    carried, ys = lax.scan(trip, start, xs, len(trips), reverse=params["reverse"], unroll=params["unroll"])
+    return [*carried, *ys]
 
 
 def takes_state(eqn: JaxprEqn) -> bool:
@@ -130,6 +160,6 @@ def call_with_state(
     return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
-def _run(body: Body, jaxpr: Jaxpr | ClosedJaxpr, *inputs: Array) -> Sequence[Array]:
+def _run(body: Body, jaxpr: Jaxpr | ClosedJaxpr, more: object, *inputs: Array) -> Sequence[Array]:
     """JAX caches this function's traces, so layers that share a jitted function go on sharing it."""
-    return body(jaxpr, inputs)
+    return body(jaxpr, inputs, more)

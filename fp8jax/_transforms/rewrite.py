@@ -1,112 +1,91 @@
-"""Evaluating a jaxpr with some of its matmuls replaced by ours. `autocast` decides which."""
+"""Evaluating a jaxpr with some of its matmuls replaced by ours. `chooser` decides which."""
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from .._core.settings import settings_of
+from .._core.settings import Settings, settings_of
+from .._gpus.target import target_of
 from .._ops.conv import conv_general_dilated
 from .._ops.matmul import Contraction, contraction_of, fp8_matmul
 from .._ops.prepare import is_stored_transposed, prepared
 from .._ops.ragged_dot import ragged_dot_general
-from .._quant.recipes import LHS, RHS, Recipe, quant_spec
+from .._quant.operand import Prepared
+from .._quant.qarray import QArray
+from .._quant.recipes import LHS, RHS, quant_spec
+from .._quant.state import ScaleState
 from .._sharding.layout import spec_of
+from .._sharding.meshes import mesh_of
+from .deferred import Deferred, computed, deferred
 from .explain import LEFT_ALONE
-from .interpreter import bind, call, evaluate, open_jaxpr
+from .interpreter import Body, bind, call, evaluate, open_jaxpr, scan_trips
+from .routes import Use, cast_ahead, uses_in_loop
+from .steps import Convert, Defer, Enter, Extras, Steps
 from .walker import carry_of
 
-MOVES = {"reshape", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "split", "unstack", "rev", "gather"}
-MOVES |= {"transpose", "concatenate", "stack", "copy", "stop_gradient", "pvary"}
-"""The primitives that only move elements, so that a cast gives the same before them as after."""
+_KEPT = "one of the first or last layers, by keep_first or keep_last"
 
 
-class Convert(NamedTuple):
-    """This matmul becomes ours."""
-
-    weight: int  # which operand it is
-    recipe: Recipe
-    backend: str
-    is_linear: (
-        bool  # An operand may be a tangent, so no cast is taken out of the matmul, whose equation can be transposed.
-    )
-
-
-class LeaveAlone(NamedTuple):
-    why: str
-
-
-class Defer(NamedTuple):
-    """This equation casts or moves a weight on its way to a matmul of ours."""
-
-
-class Enter(NamedTuple):
-    """The jaxprs that this equation calls have steps of their own."""
-
-    bodies: tuple[tuple[Any, "Steps"], ...]  # by the keys of `Visit.bodies`
-    rule: Callable[[Any, int, Sequence[bool]], "Steps"] | None = None  # finds those of a `custom_jvp`'s rule
-
-
-Steps = tuple[tuple[int, Convert | LeaveAlone | Defer | Enter], ...]  # by the index of an equation
-
-
-@dataclasses.dataclass(frozen=True)
-class _Deferred:
-    """`value.transpose(order).astype(dtype)`. Our casts read `value` itself, which saves a pass and a rounding."""
-
-    value: Array
-    dtype: Any
-    order: tuple[int, ...]
-
-    @classmethod
-    def of(cls, x: Any, dtype: Any = None) -> "_Deferred":
-        x = x if isinstance(x, _Deferred) else cls(x, x.dtype, tuple(range(x.ndim)))
-        return x if dtype is None else dataclasses.replace(x, dtype=dtype)
-
-    @property
-    def uncast(self) -> Array:
-        return self.value.transpose(self.order)
-
-
-def _now(x: Any) -> Any:
-    return x.uncast.astype(x.dtype) if isinstance(x, _Deferred) else x
-
-
-def rewritten(jaxpr: Any, steps: Steps, inputs: Sequence[Any], consts: Sequence[Any] = ()) -> list[Any]:
+def rewritten(
+    jaxpr: Any, steps: Steps, inputs: Sequence[Any], consts: Sequence[Any] = (), extras: Extras | None = None
+) -> list[Any]:
     """The outputs of `jaxpr`, with `steps` applied to its equations."""
     step_of, casts = dict(steps), _SharedCasts(open_jaxpr(jaxpr), steps)
+    extras_of: dict[int, Extras] = collections.defaultdict(dict)
+    for address, extra in (extras or {}).items():
+        extras_of[address.hops[0].equation if address.hops else address.equation][address] = extra
 
     def rule(index: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        step = step_of.get(index)
+        step, given = step_of.get(index), jax.tree.map(_on_this_mesh, extras_of.get(index, {}))
         if isinstance(step, Convert):
-            return [_converted(eqn, step, operands, casts)]
+            named = {address.argument: extra for address, extra in given.items()}
+            return [_converted(eqn, step, operands, casts, named.get("state"), named.get("weight"))]
         if isinstance(step, Defer):
-            return _deferred(eqn, operands)
+            return deferred(eqn, operands)
         if isinstance(step, Enter):
-            return _entered(eqn, step, operands)
+            return _entered(eqn, step, operands, given | _hoisted(index, eqn, step, operands, given))
         with jax.named_scope(LEFT_ALONE.format(step.why)) if step else contextlib.nullcontext():
-            return bind(eqn, list(map(_now, operands)))
+            return bind(eqn, list(map(computed, operands)))
 
-    return list(map(_now, evaluate(jaxpr, inputs, rule, consts)))
+    return list(map(computed, evaluate(jaxpr, inputs, rule, consts)))
 
 
-def _deferred(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    first, name = _Deferred.of(operands[0]), eqn.primitive.name
-    if name == "convert_element_type":
-        return [_Deferred.of(first, eqn.params["new_dtype"])]
-    if name == "transpose":
-        return [dataclasses.replace(first, order=tuple(first.order[i] for i in eqn.params["permutation"]))]
-    uncast = [x.uncast if isinstance(x, _Deferred) else x for x in operands]
-    if len({x.dtype for x in uncast if jnp.issubdtype(x.dtype, jnp.floating)}) > 1:
-        return bind(eqn, list(map(_now, operands)))
-    return [_Deferred.of(result, first.dtype) for result in bind(eqn, uncast)]
+def _on_this_mesh(x: Array) -> Array:
+    """The model's own values enter `auto_axes` and `explicit_axes` through an equation. Ours have none."""
+    mesh, context = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return x if mesh.empty or context.empty or mesh == context else jax.sharding.reshard(x, jax.P())
+
+
+def _hoisted(index: int, eqn: JaxprEqn, step: Enter, operands: list[Any], given: Extras) -> Extras:
+    """The FP8 copies of the weights that are the same in every trip of a loop."""
+
+    def copies(use: Use, w: Deferred) -> Prepared:
+        settings = Settings(
+            recipe=use.step.recipe, backend=use.step.backend, target=target_of(mesh_of(w.value), w.value)
+        )
+        role = _with_order(_contraction(use.eqn, use.step.weight), w.order).role(RHS)
+        return prepared(w.value, settings, role).with_weight(None)
+
+    return {
+        use.address: cast_ahead(operands[use.route.start], use.route.moves, functools.partial(copies, use))
+        for use in (uses_in_loop(index, eqn, step) if eqn.primitive.name in ("scan", "while") else ())
+        if use.address not in given and use.eqn.primitive.name == "dot_general"
+        if not _contraction(use.eqn, use.step.weight).batch_rank
+    }
+
+
+def _with_order(contraction: Contraction, order: Sequence[int]) -> Contraction:
+    """For a weight that the equation sees transposed by `order`."""
+    return contraction._replace(rhs_order=tuple(order[i] for i in contraction.rhs_order))
 
 
 def _contraction(eqn: JaxprEqn, weight: int) -> Contraction:
@@ -155,49 +134,92 @@ class _SharedCasts:
         return self._value(atom), tensor, contraction[tensor], contraction.batch_rank, contraction.k_rank, spec
 
 
-def _converted(eqn: JaxprEqn, step: Convert, operands: list[Any], casts: _SharedCasts) -> Array:
-    params, result = eqn.params, eqn.outvars[0].aval
+def _converted(
+    eqn: JaxprEqn,
+    step: Convert,
+    operands: list[Any],
+    casts: _SharedCasts,
+    state: ScaleState | None,
+    ready: Prepared | QArray | None,
+) -> Array:
+    """`ready` has the weight's FP8 copies, if it is frozen or was cast before a loop."""
+    params, result, recipe = eqn.params, eqn.outvars[0].aval, step.recipe
+    x, w = jnp.asarray(computed(operands[1 - step.weight])), Deferred.of(operands[step.weight])
+    if w.dtype == jnp.bfloat16 != w.value.dtype:  # The model itself sums this gradient between devices in bfloat16.
+        recipe = dataclasses.replace(recipe, reduction_dtype=w.dtype)
     if eqn.primitive.name != "dot_general":
-        uncast = [x.uncast if isinstance(x, _Deferred) else x for x in operands]
-        options = {"preferred_element_type": result.dtype, "recipe": step.recipe, "backend": step.backend}  # type: ignore[attr-defined]
-        if eqn.primitive.name == "ragged_dot_general":
-            given: Any = {key: params.get(key) for key in ("precision", "group_offset", "out_sharding")}
-            lhs, rhs, sizes = uncast
-            return ragged_dot_general(lhs, rhs, sizes, params["ragged_dot_dimension_numbers"], **given | options)
-        return conv_general_dilated(uncast[0], uncast[1], **params | options)
-    x, w = jnp.asarray(_now(operands[1 - step.weight])), _Deferred.of(operands[step.weight])
-    contraction = _contraction(eqn, step.weight)
-    contraction = contraction._replace(rhs_order=tuple(w.order[i] for i in contraction.rhs_order))
-    settings, _ = settings_of(x, w.value, step.recipe, None, step.backend, params["precision"])
-    lhs, rhs = x, w.value
+        options: Any = {"preferred_element_type": result.dtype, "recipe": recipe, "backend": step.backend}  # type: ignore[attr-defined]
+        if eqn.primitive.name == "ragged_dot_general":  # Autodiff sums its gradient, in the dtype of its operand.
+            options |= {key: params.get(key) for key in ("precision", "group_offset", "out_sharding")}
+            numbers = params["ragged_dot_dimension_numbers"]
+            return ragged_dot_general(x, ready or computed(w), operands[2], numbers, state=state, **options)
+        pair = x, ready or w.uncast
+        return conv_general_dilated(pair[1 - step.weight], pair[step.weight], state=state, **params | options)
+    if isinstance(ready, QArray):
+        w = Deferred.of(computed(w))
+    contraction = _with_order(_contraction(eqn, step.weight), w.order)
+    settings, scales = settings_of(x, w.value, recipe, state, step.backend, params["precision"])
+    lhs, rhs = x, ready or w.value
     if not (contraction.batch_rank or step.is_linear):
         of_x, of_w = contraction.role(LHS), contraction.role(RHS)
-        lhs = casts.operand(eqn, step, LHS, x, lambda: prepared(x, settings, of_x))
-        rhs = casts.operand(eqn, step, RHS, w.value, lambda: prepared(w.value, settings, of_w))
-        if rhs is w.value and is_stored_transposed(of_w):
-            rhs = prepared(w.value, settings, of_w)
-    return fp8_matmul(lhs, rhs, None, settings, contraction, result.dtype, spec_of(result))  # type: ignore[attr-defined, arg-type]
+        lhs = casts.operand(eqn, step, LHS, x, lambda: prepared(x, settings, of_x, scales))
+        if isinstance(ready, Prepared):
+            rhs = dataclasses.replace(ready, role=of_w).with_weight(w.value)
+        elif ready is None:
+            rhs = casts.operand(eqn, step, RHS, w.value, lambda: prepared(w.value, settings, of_w, scales))
+            if rhs is w.value and is_stored_transposed(of_w):
+                rhs = prepared(w.value, settings, of_w, scales)
+    return fp8_matmul(lhs, rhs, scales, settings, contraction, result.dtype, spec_of(result))  # type: ignore[attr-defined, arg-type]
 
 
-def _entered(eqn: JaxprEqn, step: Enter, operands: list[Any]) -> list[Any]:
+def _entered(eqn: JaxprEqn, step: Enter, operands: list[Any], extras: Extras) -> list[Any]:
     unchanged, changed = _passed_unchanged(eqn), {}
-    operands = [x.uncast if i in unchanged and isinstance(x, _Deferred) else _now(x) for i, x in enumerate(operands)]
+    operands = [x.uncast if i in unchanged and isinstance(x, Deferred) else computed(x) for i, x in enumerate(operands)]
+    # Without the equation's index, layers that share a jitted function go on sharing its trace.
+    extras = {to._replace(hops=(to.hops[0]._replace(equation=0), *to.hops[1:])): x for to, x in extras.items()}
+    bodies: dict[Hashable, Body] = {key: _Body(str(key), steps) for key, steps in step.bodies}
+    if eqn.primitive.name == "scan" and (extras or any(step.kept)):
+        return _scanned(eqn, step.kept, operands, bodies["jaxpr"], extras)
     if step.rule is not None:
         changed["jvp_jaxpr_fun"] = _rewritten_rule(eqn.params["jvp_jaxpr_fun"], eqn.params["num_consts"], step.rule)
-    return call(eqn, operands, {key: _Body(steps) for key, steps in step.bodies}, **changed)
+    return call(eqn, operands, bodies, extras, **changed)
+
+
+def _scanned(eqn: JaxprEqn, kept: tuple[int, int], operands: list[Any], body: Body, extras: Extras) -> list[Any]:
+    """A scan with extras. If its first or last trips are left alone, it becomes up to three scans."""
+    trips, carry, direction = range(eqn.params["length"]), carry_of(eqn), -1 if eqn.params["reverse"] else 1
+    first, last = kept[::direction]
+    end = max(len(trips) - last, first)
+    sliced = {address: extra for address, extra in extras.items() if address.hops[0].is_sliced}
+    parts = [(trips[:first], False), (trips[first:end], True), (trips[end:], False)][::direction]
+    stacks = []
+
+    def with_extras(jaxpr: Any, inputs: Sequence[Array], slices: Extras) -> Sequence[Array]:
+        return body(jaxpr, inputs, extras | slices)
+
+    for part, in_fp8 in [pair for pair in parts if pair[0]] or [(trips, True)]:
+        if in_fp8:
+            results = scan_trips(eqn, operands, with_extras, sliced, part)
+        else:
+            with jax.named_scope(LEFT_ALONE.format(_KEPT)):
+                results = scan_trips(eqn, operands, _Body("", ()), {}, part)
+        operands = [*operands[: carry.start], *results[: len(carry)], *operands[carry.stop :]]
+        stacks.append(results[len(carry) :])
+    return [*results[: len(carry)], *map(jnp.concatenate, zip(*stacks[::direction], strict=True))]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Body:
+    key: str
     steps: Steps
 
-    def __call__(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    def __call__(self, jaxpr: Any, inputs: Sequence[Any], extras: Extras) -> list[Any]:
         """An input that is wider than the jaxpr expects is a weight whose cast was deferred."""
         dtypes = [getattr(var.aval, "dtype", None) for var in open_jaxpr(jaxpr).invars]
         pairs = zip(inputs, dtypes, strict=True)
-        return rewritten(
-            jaxpr, self.steps, [x if getattr(x, "dtype", None) == of else _Deferred.of(x, of) for x, of in pairs]
-        )
+        inputs = [x if getattr(x, "dtype", None) == dtype else Deferred.of(x, dtype) for x, dtype in pairs]
+        own = {to._replace(hops=to.hops[1:]): extra for to, extra in extras.items() if to.hops[0].body == self.key}
+        return rewritten(jaxpr, self.steps, inputs, extras=own)
 
 
 def _passed_unchanged(eqn: JaxprEqn) -> Sequence[int]:

@@ -34,6 +34,7 @@ class Selection:
     health: bool
     backend: str
     for_speed: bool = False  # It converts for training, so matmuls that would be slower may be left alone.
+    scoped: frozenset[Pattern] = frozenset()  # These patterns are over named scopes, and not over paths.
 
     @classmethod
     def of(
@@ -63,33 +64,47 @@ class Selection:
     def has_state(self) -> bool:
         return self.health or any(history_len(recipe) for _, recipe in self.recipes)
 
+    def with_scopes(self, paths: Collection[str]) -> "Selection":
+        """With each pattern that matches none of these paths taken as a pattern over named scopes."""
+        patterns = *(self.include or ()), *self.exclude, *(pattern for pattern, _ in self.recipes)
+        scoped = frozenset(pattern for pattern in patterns if not any(_matches(pattern, path) for path in paths))
+        return dataclasses.replace(self, scoped=scoped)
+
     def choose(
         self,
         *paths: str,
         precision: lax.PrecisionLike = None,
         contraction: int = SHORTEST_CONTRACTION,
         is_outpaced: bool = False,
+        scope: str = "",
+        sensitive: str | None = None,
     ) -> Recipe | str:
         """The matmul's recipe, or why it has none.
 
         Args:
             contraction: Given for a weight that may not be a layer's.
             is_outpaced: The matmul would not gain from FP8, and others of its model would.
+            sensitive: Why it stays in 16 bits unless it is named.
         """
 
+        def names_for(pattern: Pattern) -> tuple[str, ...]:
+            return (scope,) if pattern in self.scoped else paths
+
         def hits(pattern: Pattern) -> bool:
-            return any(_matches(pattern, path) for path in paths)
+            return any(_matches(pattern, name) for name in names_for(pattern))
 
         if excluding := next(filter(hits, self.exclude), None):
             return f"excluded by {excluding!r}"
         if self.include is not None and not any(map(hits, self.include)):
             return "not included"
         naming = (*(self.include or ()), *(pattern for pattern, _ in self.recipes if pattern != "*"))
-        is_named = any(_names(pattern, path) for pattern in naming for path in paths)
+        is_named = any(_names(pattern, name) for pattern in naming for name in names_for(pattern))
         if _is_algorithm(precision):
             return "asks for a dot algorithm; to convert it, use Precision.HIGHEST and name it in include="
         if _is_highest(precision) and not is_named:
             return "asks for Precision.HIGHEST; to convert it, name it in include="
+        if sensitive and not is_named:
+            return sensitive
         # Such a product with an array that is no layer's kernel is often not a projection, as with RoPE's frequencies.
         is_layer = all(path.rpartition("/")[2] == "kernel" for path in paths)
         if contraction < SHORTEST_CONTRACTION and not (is_named or is_layer):

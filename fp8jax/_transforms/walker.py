@@ -10,6 +10,9 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 from .._core.gemm import gemm_p
 from .._core.weight_op import matmul_p
 
+Product = tuple[int, frozenset[str]]
+"""A matmul by a weight: the identity of its equation, which layers may share, and the weight's paths."""
+
 
 class Origin(NamedTuple):
     """Where a value came from: weights alone, data, or neither, which makes it a constant."""
@@ -17,19 +20,33 @@ class Origin(NamedTuple):
     paths: frozenset[str] = frozenset()  # of those weights
     is_data: bool = False
     is_computed: bool = False  # It is not a weight as it is stored, nor one layer of a stack of them.
+    is_stored: bool = False  # It is data as it was passed in or closed over, at most moved and cast.
+    is_one_hot: bool = False  # It holds the zeros and ones of a test for equality.
+    products: frozenset[Product] = frozenset()  # It was made from their results, element by element.
+    is_exponential: bool = False  # The last such step was `exp`.
 
 
-CONSTANT, DATA = Origin(), Origin(is_data=True)
+CONSTANT, DATA, STORED = Origin(), Origin(is_data=True), Origin(is_data=True, is_stored=True)
+
+MOVES = {"reshape", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "split", "unstack", "rev", "gather"}
+MOVES |= {"transpose", "concatenate", "stack", "copy", "stop_gradient"}
+"""The primitives that only move elements, so that a cast gives the same before them as after."""
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr", "scan": "jaxpr", "eval_jaxpr": "call_jaxpr"}
 _CALLS |= dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 _PAIRWISE = ("optimization_barrier", "device_put", "pvary", "psum", "psum_invariant", "shard_alike")
 _KEEP_VALUES = ("copy", "name", "reshard", "sharding_constraint")
+_PARTS = ("slice", "dynamic_slice", "split", "unstack", "concatenate", "stack", "pad", "all_gather")
+_RANKS = ("top_k", "approx_top_k", "sort", "argmax", "argmin")
 
 
 def is_plain_matmul(eqn: JaxprEqn) -> bool:
     plain = primitives.dot_general_p, primitives.conv_general_dilated_p
     return eqn.primitive in plain or eqn.primitive.name == "ragged_dot_general"
+
+
+def product_of(eqn: JaxprEqn, inputs: Sequence[Origin]) -> Product:
+    return id(eqn), inputs[0].paths | inputs[1].paths
 
 
 def is_ours(eqn: JaxprEqn) -> bool:
@@ -64,6 +81,10 @@ class Walker:
 
     def __init__(self, merges: bool) -> None:
         self.tables: set[str] = set()  # the weights that are indexed by data, as an embedding is
+        self.caches: set[str] = set()  # the weights into which data is written
+        self.ranked: set[Product] = set()  # The largest entries of their results are looked for.
+        self.softmaxed: set[Product] = set()
+        self.hidden: set[Product] = set()  # Their results go on to another weight.
         self._merges = merges
         self._walked: dict[tuple[int, tuple[Origin, ...]], Body] = {}
 
@@ -75,11 +96,11 @@ class Walker:
 
     def _walk(self, jaxpr: Any, inputs: tuple[Origin, ...]) -> Body:
         # An array that the function closes over may be its input, so it counts as data. A single number does not.
-        origins = {var: DATA if _size(var) > 1 else CONSTANT for var in jaxpr.constvars}
+        origins = {var: STORED if _size(var) > 1 else CONSTANT for var in jaxpr.constvars}
         origins |= zip(jaxpr.invars, inputs, strict=True)
 
         def read(atoms: Sequence[Any]) -> list[Origin]:
-            return [origins[x] if not isinstance(x, Literal) else DATA if _size(x) > 1 else CONSTANT for x in atoms]
+            return [origins[x] if not isinstance(x, Literal) else STORED if _size(x) > 1 else CONSTANT for x in atoms]
 
         visits = []
         for eqn in jaxpr.eqns:
@@ -127,13 +148,42 @@ class Walker:
             return inputs[:1]
         if name in ("gather", "dynamic_slice") and _joined(inputs[1:]).is_data:
             self.tables |= inputs[0].paths
+        if name in ("dynamic_update_slice", "scatter") and inputs[1 if name != "scatter" else 2].is_data:
+            self.caches |= inputs[0].paths
+        marks = self._marks(eqn, inputs)
         operands = list(zip(inputs, eqn.invars, strict=True))
         if name in ("mul", "div") and any(of.paths and _long_axes(x) > 1 for of, x in operands):
             inputs = [of for of, x in operands if _size(x) > 1]  # A matrix is scaled by one number.
         origin = _joined(inputs)
         if (is_plain_matmul(eqn) or is_ours(eqn)) and not (self._merges and all(of.paths for of in inputs[:2])):
             origin = DATA if origin.paths else origin
-        return [origin._replace(is_computed=bool(origin.paths))] * len(eqn.outvars)
+        marked = marks._replace(paths=origin.paths, is_data=origin.is_data, is_computed=bool(origin.paths))
+        return [marked] * len(eqn.outvars)
+
+    def _marks(self, eqn: JaxprEqn, inputs: list[Origin]) -> Origin:
+        """What is known of the results beyond their source. It also notes what the equation does to products."""
+        name = eqn.primitive.name
+        if not (inputs and eqn.outvars):
+            return CONSTANT
+        first, size = inputs[0], _size(eqn.outvars[0])
+        if is_plain_matmul(eqn) or is_ours(eqn):
+            if any(origin.paths for origin in inputs):
+                self.hidden.update(*(origin.products for origin in inputs))
+            is_product = is_plain_matmul(eqn) and bool(first.paths) != bool(inputs[1].paths)
+            return Origin(products=frozenset([product_of(eqn, inputs)])) if is_product else CONSTANT
+        if name in _RANKS or (name == "reduce_sum" and first.is_exponential):
+            (self.ranked if name in _RANKS else self.softmaxed).update(first.products)
+            return CONSTANT
+        whole = [of for of, x in zip(inputs, eqn.invars, strict=True) if _size(x) == size or name in _PARTS]
+        if name in MOVES or name == "convert_element_type":
+            return first._replace(products=_joined(whole).products)
+        if name == "select_n":  # A mask does not hide a softmax, and `where(a == b, 1, 0)` is one-hot.
+            chosen = _joined(inputs[1:])
+            is_exponential = any(origin.is_exponential for origin in inputs[1:])
+            is_one_hot = first.is_one_hot and not (chosen.is_data or chosen.paths)
+            return Origin(is_one_hot=is_one_hot, products=chosen.products, is_exponential=is_exponential)
+        products = _joined(origin for origin in whole if not origin.is_exponential).products
+        return Origin(is_one_hot=name == "eq", products=products, is_exponential=name in ("exp", "exp2"))
 
 
 def carry_of(eqn: JaxprEqn) -> range:
@@ -154,12 +204,14 @@ def _unstacks(eqn: JaxprEqn) -> bool:
 
 
 def _joined(origins: Iterable[Origin]) -> Origin:
-    joined = CONSTANT
-    for origin in origins:
-        if origin.is_data:
-            return DATA
-        joined = Origin(paths=joined.paths | origin.paths, is_computed=joined.is_computed or origin.is_computed)
-    return joined
+    distinct = set(origins)
+    if len(distinct) == 1:
+        return distinct.pop()
+    products = frozenset[Product]().union(*(origin.products for origin in distinct))
+    if any(origin.is_data for origin in distinct):
+        return Origin(is_data=True, products=products)
+    paths = frozenset[str]().union(*(origin.paths for origin in distinct))
+    return Origin(paths=paths, is_computed=any(origin.is_computed for origin in distinct), products=products)
 
 
 def _size(atom: Any) -> int:

@@ -276,6 +276,64 @@ def test_meshes_equal_one_device(kind):
         assert max(map(error, results(autocast(sharded, recipe), w, x), expected)) < 1e-4
 
 
+@pytest.mark.parametrize("recipe", ["current", "delayed"])
+def test_inside_auto_axes(recipe):
+    def fn(wrap, w, x):
+        return wrap(jnp.matmul)(x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)).astype(jnp.float32)
+
+    def found(wrap, w, x):
+        f = autocast(functools.partial(fn, wrap), recipe, health=True)
+        return results(functools.partial(f, fp8_state=jax.jit(f.init)(w, x)), w, x)
+
+    w = W.astype(jnp.bfloat16).astype(np.float32)  # So it is the same whether or not its cast is skipped.
+    expected = found(lambda dot: dot, w, X)
+    with jax.set_mesh(explicit_mesh(AxisType.Explicit, data=2)):
+        sharded = jax.device_put((w, X), P("data"))
+        actual = found(functools.partial(jax.sharding.auto_axes, out_sharding=P("data")), *sharded)
+    assert max(map(error, actual, expected)) < 0.005
+
+
+def test_patterns_that_match_no_weight_match_named_scopes():
+    def fn(w, x):
+        for name, layer in zip(("body", "body", "head"), w, strict=True):
+            with jax.named_scope(name):
+                x = jax.vmap(jax.jit(functools.partial(jnp.einsum, "df,d->f")), (None, 0))(layer, x)
+        return x
+
+    assert reasons(autocast(fn, exclude="head"), list(STACK), X) == [None, None, "excluded by 'head'"]
+    assert reasons(autocast(fn, include="body", exclude="0"), list(STACK), X) == [
+        "excluded by '0'",
+        None,
+        "not included",
+    ]
+
+
+@pytest.mark.parametrize(("first", "last", "reverse"), [(1, 0, False), (1, 1, False), (0, 2, True), (2, 2, False)])
+def test_the_ends_of_a_scanned_stack_stay_as_they_were(first, last, reverse):
+    def fn(w, x):
+        y, ys = lax.scan(lambda x, w: (jnp.tanh(x @ w),) * 2, x, w, reverse=reverse)
+        return y + ys[0] - 2 * ys[1]
+
+    def by_hand(w, x):
+        ys = {}
+        for count, i in enumerate([2, 1, 0] if reverse else [0, 1, 2]):
+            x = ys[i] = jnp.tanh((fp8jax.matmul if first <= count < 3 - last else jnp.matmul)(x, w[i]))
+        return x + ys[0] - 2 * ys[1]
+
+    f = autocast(fn, keep_first=first, keep_last=last)
+    assert max(map(error, results(f, STACK), results(by_hand, STACK))) < 1e-4
+    assert fp8jax.explain(f, STACK, X).fp8_share == pytest.approx(max(3 - first - last, 0) / 3)
+
+
+def test_explain_counts_only_the_backward_gemms_that_run():
+    def loss(p, x):
+        return jnp.sin(x @ p["first"] @ p["kept"]).sum()
+
+    step = jax.grad(autocast(loss, exclude="kept"))
+    # The first layer has no dgrad, so two of the five GEMMs are ours.
+    assert fp8jax.explain(step, {"first": W, "kept": W}, X).fp8_share == pytest.approx(2 / 5)
+
+
 @pytest.mark.parametrize(
     ("options", "args", "message"),
     [
@@ -284,7 +342,9 @@ def test_meshes_equal_one_device(kind):
         ({"weights": 2}, ({"w": W}, X, "train"), r"argument 2 holds no arrays.*are \[0, 1\]"),
         ({"weights": 3}, ({"w": W}, X), "argument 3 was not given by position"),
         ({}, ({"w": W[:8]}, X[:, :8]), "no matmul to convert.*a contraction of 8"),
-        ({"recipe": "delayed"}, (), "no place for its state. Use recipe='current'"),
+        ({"recipe": "delayed"}, ({"w": W}, X), r"needs state.*f.init\(\*args\)"),
+        ({"keep_last": 1}, ({"w": W}, X), "scans over no weight.*exclude="),
+        ({"keep_first": -1}, (), "numbers of layers"),
     ],
 )
 def test_mistakes_name_their_cause_and_fix(options, args, message):

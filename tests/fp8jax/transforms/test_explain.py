@@ -62,7 +62,7 @@ def test_names_trips_and_the_share_of_the_flops():
 def test_the_share_of_a_gradient_counts_each_of_its_gemms():
     recipe = fp8jax.CurrentScaling(high_precision=("wgrad",))
     layer = fp8jax.nnx.Linear(8, 16, recipe=recipe, rngs=nnx.Rngs(0))
-    rows = fp8jax.explain(nnx.grad(lambda layer, x: layer(x).sum(), argnums=(0, 1)), layer, jnp.ones((4, 8)))
+    rows = fp8jax.explain(nnx.grad(lambda layer, x: (layer(x) ** 2).sum(), argnums=(0, 1)), layer, jnp.ones((4, 8)))
     assert ([row.name for row in rows], rows.fp8_share) == (["kernel"], pytest.approx(2 / 3))
 
 
