@@ -15,7 +15,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from .gpus import H100_RATES, Rate
 from .plans import TILE, CastPlan, GemmPlan, GemmScales
-from .prologues import Prologue, SwiGLUGrad
+from .prologues import Chain, Prologue
 
 Rates = Mapping[str, Rate]
 CONSTANTS = ("launch", "pause")
@@ -87,7 +87,10 @@ def gemm_work(plan: GemmPlan, m: int, k: int, n: int, sms: int, count: int = 1) 
 
 
 def cast_work(plan: CastPlan, prologue: Prologue, moved_bytes: float) -> Work:
-    kind = "gradient cast" if isinstance(prologue, SwiGLUGrad) else "counting cast" if plan.count else "cast"
+    # Three tiles in shared memory, or a long formula, take the rate of SwiGLU's gradient.
+    formula = prologue.formula if isinstance(prologue, Chain) else None
+    is_heavy = formula is not None and (len(formula.reads("matrix")) > 2 or len(formula.steps) > 20)
+    kind = "gradient cast" if is_heavy else "counting cast" if plan.count else "cast"
     return Work(kind="amax" if plan.dtype is None else kind, bytes=moved_bytes)
 
 

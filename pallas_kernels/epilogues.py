@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .prologues import Prologue, SwiGLU, SwiGLUGrad
+from .layer_chains import Gated
+from .prologues import Chain, Prologue
 from .scaling import TensorScaling
 
 Amax = Callable[[Prologue], Array]
@@ -26,7 +27,7 @@ class SwiGLUAmax:
     name: ClassVar[str] = "swiglu-amax"
 
     def after(self, y: Array, amax: Amax) -> tuple[Array, Array]:
-        return y, amax(SwiGLU(y, None, None, y.dtype, self.gelu))
+        return y, amax(Gated(y).chain(y.dtype, self.gelu))
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +40,7 @@ class SwiGLUGradAmax:
     name: ClassVar[str] = "swiglu-grad-amax"
 
     def after(self, y: Array, amax: Amax) -> tuple[Array, Array]:
-        return y, amax(SwiGLUGrad(SwiGLU(self.gate_up, None, None, y.dtype, self.gelu), y))
+        return y, amax(Gated(self.gate_up).chain(y.dtype, self.gelu, grad=y))
 
 
 @jax.tree_util.register_dataclass
@@ -76,8 +77,8 @@ class SwiGLUCast:
     gelu: bool = dataclasses.field(default=False, metadata={"static": True})
     name: ClassVar[str] = "swiglu-cast"
 
-    def source(self, y: Array) -> SwiGLU:
-        return SwiGLU(y, None, None, y.dtype, self.gelu)
+    def source(self, y: Array) -> Chain:
+        return Gated(y).chain(y.dtype, self.gelu)
 
 
 def added_at(stack: Array, index: Array, y: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .blocks import PER_ROW, PER_TENSOR, SCALE_BLOCK, Block
-from .prologues import Prologue, SwiGLUGrad
+from .prologues import Prologue, parts_of
 
 TILE = 128
 """Columns are padded to a multiple of this. A cast's tile holds whole scale blocks."""
@@ -78,6 +78,7 @@ class CastPlan:
     columnwise: bool = False
     count: bool = False
     knows_amax: bool = False
+    sums: bool = False  # Also add up the columns of each tile. It takes `columnwise`.
 
     @property
     def orientations(self) -> tuple[int, ...]:
@@ -105,7 +106,8 @@ class CastPlan:
             data = {index: jax.ShapeDtypeStruct(shapes[index] if index else shape, self.dtype) for index in shapes}
         if self.finds_scales or (self.dtype is None and self.block == PER_ROW):
             blocks = {index: _floats(columns // SCALE_BLOCK, rows) for index, (rows, columns) in shapes.items()}
-        return CastResults(data, blocks, _floats(self.statistics, tiles) if self.statistics else None)
+        statistics = _floats(self.statistics, tiles) if self.statistics else None
+        return CastResults(data, blocks, statistics, _floats(whole[0] // TILE, shape[1]) if self.sums else None)
 
 
 class CastResults(NamedTuple):
@@ -114,6 +116,7 @@ class CastResults(NamedTuple):
     data: dict
     blocks: dict  # [columns / 128, rows]: the scale of each 1×128 block, or its amax if nothing is cast
     statistics: Any  # [1 or 4, tiles]: amax, then the three counts; or None
+    sums: Any = None  # [rows / 128, columns]
 
 
 Redo = tuple[Array, dict[int, Array]]
@@ -121,8 +124,8 @@ Redo = tuple[Array, dict[int, Array]]
 
 
 def cast_grid(prologue: Prologue) -> tuple[int, int]:
-    """A cast's tiles, down and across. That of a SwiGLU's gradient gives a tile in each half of the result."""
-    return -(-prologue.shape[-2] // TILE), prologue.shape[-1] // TILE // (2 if isinstance(prologue, SwiGLUGrad) else 1)
+    """A cast's tiles, down and across. Each gives a tile in each part of the result."""
+    return -(-prologue.shape[-2] // TILE), prologue.shape[-1] // TILE // parts_of(prologue)
 
 
 def whole_tiles_of(length: int) -> int:

@@ -9,12 +9,14 @@ from jax import Array, lax
 
 from fp8jax import E4M3
 from fp8jax._backends import cublaslt
+from fp8jax._backends.cases import biased_gelu
 from fp8jax._quant.descriptors import Cast, Gemm
 from fp8jax._quant.qarray import QArray
 from fp8jax._quant.recipes import Delay, QuantSpec
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR, Block
+from pallas_kernels.layer_chains import Gated, rms_norm
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, TILE
-from pallas_kernels.prologues import Aligned, Plain, RMSNorm, SwiGLU, SwiGLUGrad
+from pallas_kernels.prologues import Aligned, Plain
 
 from . import sizes
 from .harness import Contender, Result, Work, gaussians, kernel_backend, side_by_side
@@ -83,23 +85,23 @@ def quantize(small: bool) -> Iterator[Result]:
     def inputs() -> tuple:
         x, gate_up, gain, inv_rms = gaussians((m, n), (m, 2 * n), (1, n), (m, 1))
         starts = jnp.arange(m // TILE, dtype=jnp.int32)[:, None] * (TILE - 1)
-        swiglu, geglu = (SwiGLU(gate_up, None, None, BF16, gelu) for gelu in (False, True))
         sources = {
             "bf16": Plain(x),
             "f32": Plain(x.astype(jnp.float32)),
             "aligned": Aligned(x, starts, jnp.full_like(starts, TILE - 1)),
-            "norm": RMSNorm(x, gain.astype(jnp.float32), inv_rms.astype(jnp.float32)),
-            "swiglu": swiglu,
-            "swiglu grad": SwiGLUGrad(swiglu, x),
-            "geglu": geglu,
-            "geglu grad": SwiGLUGrad(geglu, x),
+            "norm": rms_norm(x, gain.astype(jnp.float32), inv_rms.astype(jnp.float32)),
+            "swiglu": Gated(gate_up).chain(BF16, False),
+            "swiglu grad": Gated(gate_up).chain(BF16, False, x),
+            "geglu": Gated(gate_up).chain(BF16, True),
+            "geglu grad": Gated(gate_up).chain(BF16, True, x),
+            "chain": biased_gelu(x, gain.astype(jnp.float32)),
         }
         return sources, jnp.float32(0.0123)
 
     per_tensor = QuantSpec(jnp.dtype(E4M3), PER_TENSOR, pow2=False, delay=Delay(margin=0, algo="max", rescale=True))
 
-    def cast(prologue: Any, scale: Array, count: bool = False) -> Any:
-        return backend.cast(Cast(spec=per_tensor, count=count), prologue, scales=[scale.reshape(1, 1)] * 2)
+    def cast(prologue: Any, scale: Array, **options: Any) -> Any:
+        return backend.cast(Cast(spec=per_tensor, **options), prologue, scales=[scale.reshape(1, 1)] * 2)
 
     def with_own_scale(guess: float | None, prologue: Any, _: Array) -> Any:
         return backend.cast(Cast(spec=per_tensor), prologue, guess=None if guess is None else jnp.float32(guess))
@@ -124,6 +126,7 @@ def quantize(small: bool) -> Iterator[Result]:
         "swiglu grad": ("swiglu grad", cast, 10),
         "geglu": ("geglu", cast, 6),
         "geglu grad": ("geglu grad", cast, 10),
+        "bias and gelu, with column sums": ("chain", functools.partial(cast, sums=True), 4),
     }
     chosen = dict(list(passes.items())[: 4 if small else None])
 

@@ -16,7 +16,7 @@ from pallas_kernels.prologues import Prologue
 from .._gpus.target import Target
 from .._quant.descriptors import Cast, Gemm
 from .._quant.operand import Operand
-from .._quant.qarray import QArray
+from .._quant.qarray import QArray, rows_of
 from .._quant.recipes import QuantSpec
 from .xla_attention import Attended, Attention, AttentionGradients, Masks
 
@@ -115,6 +115,10 @@ class Backend(abc.ABC):
         """
         y = self._product(dataclasses.replace(gemm, epilogue=None), a, b, offsets, tiles)
         return y if epilogue is None else self.second_pass(epilogue, y, all_reduce)
+
+    def gemm_of_rows(self, gemm: Gemm, a: QArray, b: QArray, rows: range) -> Product:
+        """`a @ b[rows].T`."""
+        return self.gemm(gemm, a, rows_of(b, rows))
 
     def second_pass(self, epilogue: FusedEpilogue, y: Array, all_reduce: AllReduce | None = None) -> Product:
         """The epilogue, on a result that is in memory."""

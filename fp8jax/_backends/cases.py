@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,10 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
+from pallas_kernels.formula import Formula, Read
+from pallas_kernels.layer_chains import Gated, rms_norm
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, Tiles
-from pallas_kernels.prologues import Aligned, Plain, Prologue, RMSNorm, SwiGLU, SwiGLUGrad
+from pallas_kernels.prologues import Aligned, Chain, Plain, Prologue
 from pallas_kernels.scaling import TensorScaling
 
 from .._gpus.candidates import CUBLASLT, EPILOGUES, VARIANTS, variant_of
@@ -114,14 +116,20 @@ def comparable(result: Product, epilogue: FusedEpilogue | None) -> object:
     return y, jax.tree.map(ratio, own, again)
 
 
-def cast_matrix(backend: Backend, source: Prologue, dtype: DTypeLike, block: Block, grouped: bool = False) -> Operand:
-    """Both copies, with scales from their own amaxes. If `grouped`, each tile of rows is a group."""
+def cast_matrix(backend: Backend, source: Prologue, dtype: DTypeLike, block: Block, **options: Any) -> Operand:
+    """Both copies, with scales from their own amaxes. With `grouped=True`, each tile of rows is a group."""
     spec = QuantSpec(dtype=jnp.dtype(dtype), block=block, pow2=block != PER_TENSOR)
-    cast = Cast(spec=spec, grouped=grouped)
+    cast = Cast(spec=spec, **options)
     if cast.blocks[0] != PER_ROW:
         return backend.cast(cast, source)
     scales = [formats.scale_for(amax, dtype, pow2=True) for amax in backend.amax(source, *cast.blocks)]
     return backend.cast(cast, source, scales=scales)
+
+
+def biased_gelu(x: Array, bias: Array) -> Chain:
+    """A chain as `autocast` finds them, which the Mosaic kernel evaluates in quarters of a tile."""
+    formula = Formula.traced(lambda x, bias: [jax.nn.gelu(x + bias)], [Read(0), Read(1, "column")], "chain")
+    return Chain((x, bias), formula, x.dtype)
 
 
 def _normal(rows: int, columns: int, dtype: DTypeLike = BF16) -> Array:
@@ -152,18 +160,21 @@ def _dense(backend: KernelBackend, scales: str) -> Iterator[Case]:
     # On a GPU a cast has more tiles than one CTA reduces, or than the second cast has CTAs, and a last row of tiles
     # that is not whole. A weight has few tiles. The rest of a tile of three rows lies past the end of each array.
     (block, weight_block), (rows, width) = SCALES[scales], (128, 128) if backend.interpret else (4200, 2048)
-    swiglu = SwiGLU(gate_up=_normal(rows, 2 * width), gate_up_scale=None, channel_scale=None, dtype=BF16)
+    swiglu = Gated(_normal(rows, 2 * width))
     sources: dict[str, tuple[Prologue, DTypeLike, Block]] = {
         "a weight": (Plain(_normal(128 if backend.interpret else 384, 256, F32)), E4M3, weight_block),
-        "SwiGLU's gradient": (SwiGLUGrad(forward=swiglu, grad=_normal(rows, width)), E5M2, block),
+        "SwiGLU's gradient": (swiglu.chain(BF16, gelu=False, grad=_normal(rows, width)), E5M2, block),
         "three rows": (Plain(_normal(3, 256)), E4M3, block),
     }
     if not backend.interpret:
-        norm = RMSNorm(x=_normal(rows, width), gain=_normal(1, width, F32), inv_rms=_normal(rows, 1, F32))
+        norm = rms_norm(x=_normal(rows, width), gain=_normal(1, width, F32), inv_rms=_normal(rows, 1, F32))
         sources["a norm"] = norm, E4M3, block
-        sources["GeGLU"] = dataclasses.replace(swiglu, gelu=True), E4M3, block
+        sources["GeGLU"] = swiglu.chain(BF16, gelu=True), E4M3, block
     for name, (source, dtype, of_source) in sources.items():
         yield Case(f"the cast of {name}", functools.partial(cast_matrix, dtype=dtype, block=of_source), [source])
+    if not backend.interpret:
+        chain = biased_gelu(_normal(rows, width), _normal(1, width, F32))
+        yield Case("the cast of a chain", functools.partial(cast_matrix, dtype=E4M3, block=block, sums=True), [chain])
     if block == PER_TENSOR:
         # The tiles' statistics take more than one vector.
         x = Plain(swiglu.gate_up if backend.interpret else jnp.tile(swiglu.gate_up, (4, 1)))

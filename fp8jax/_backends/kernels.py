@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR, SCALE_BLOCK, Block
+from pallas_kernels.formula import Read
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, TILE, CastPlan, CastResults, GemmPlan, GemmScales, Tiles
-from pallas_kernels.prologues import Aligned, Plain, Prologue, RMSNorm, SwiGLU, SwiGLUGrad
+from pallas_kernels.prologues import Aligned, Chain, Plain, Prologue, parts_of
 
 from .._gpus import tuning
 from .._gpus.candidates import CUBLASLT
@@ -116,16 +117,25 @@ class KernelBackend(Backend):
         """`source` with zeros below it and to its right."""
         if isinstance(source, Aligned):
             return dataclasses.replace(source, x=pad_to_tiles(source.x, 1))
-        if isinstance(source, RMSNorm):
-            x = self._pad_rows(pad_to_tiles(source.x, 1))
-            return RMSNorm(x=x, gain=pad_to_tiles(source.gain, 1), inv_rms=pad_to_tiles(source.inv_rms, 0))
-        if isinstance(source, SwiGLU) and source.shape[1] % TILE == 0:
-            scale = None if source.gate_up_scale is None else pad_to_tiles(source.gate_up_scale, 0)
-            return dataclasses.replace(source, gate_up=self._pad_rows(source.gate_up), gate_up_scale=scale)
-        if isinstance(source, SwiGLUGrad) and isinstance(forward := self._padded(source.forward), SwiGLU):
-            return SwiGLUGrad(forward=forward, grad=self._pad_rows(source.grad))
-        # XLA computes a SwiGLU whose second half starts in the middle of a tile.
+        if isinstance(source, Chain):
+            is_windowed = parts_of(source) > 1 or any(read.windows > 1 for read in source.formula.reads())
+            if not (is_windowed and source.width % TILE):  # Or else a window starts in the middle of a tile.
+                return self._padded_chain(source)
         return Plain(self._pad_rows(pad_to_tiles(source.value(), 1)))
+
+    def _padded_chain(self, chain: Chain) -> Chain:
+        """A formula of zeros need not be zero, so a vector masks the padding on each side."""
+        arrays, formula, (rows, _) = list(chain.arrays), chain.formula, chain.shape
+        for index, kind in {read.array: read.kind for read in formula.reads()}.items():
+            x = pad_to_tiles(arrays[index], 1 if kind in ("matrix", "column") else 0)
+            arrays[index] = self._pad_rows(x) if kind == "matrix" else x
+        if rows % TILE:
+            formula = formula.masked(Read(len(arrays), "row"))
+            arrays.append(pad_to_tiles(jnp.ones((rows, 1), jnp.float32), 0))
+        if chain.width % TILE:
+            formula = formula.masked(Read(len(arrays), "column"))
+            arrays.append(pad_to_tiles(jnp.ones((1, chain.width), jnp.float32), 1))
+        return Chain(tuple(arrays), formula, chain.dtype)
 
 
 def pad_to_tiles(x: Array, *axes: int, value: int = 0, tile: int = TILE) -> Array:
@@ -135,7 +145,9 @@ def pad_to_tiles(x: Array, *axes: int, value: int = 0, tile: int = TILE) -> Arra
 
 def plan_of(cast: Cast, block: Block) -> CastPlan:
     dtype = jnp.dtype(cast.spec.dtype)
-    return CastPlan(block=block, dtype=dtype, rowwise=cast.rowwise, columnwise=cast.columnwise, count=cast.count)
+    return CastPlan(
+        block=block, dtype=dtype, rowwise=cast.rowwise, columnwise=cast.columnwise, count=cast.count, sums=cast.sums
+    )
 
 
 def operand_of(
@@ -152,6 +164,7 @@ def operand_of(
         columnwise=copies.get(1),
         amax=None if statistics is None else formats.amax(statistics[0]),
         counts=statistics[1:].sum(1) if cast.count and statistics is not None else None,
+        sums=results.sums.sum(0, keepdims=True)[:, : shape[1]] if cast.sums else None,
     )
 
 

@@ -10,16 +10,17 @@ from jax import Array
 
 from pallas_kernels.blocks import GROUP_ROWS, PER_TENSOR
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUCast, SwiGLUGradAmax
-from pallas_kernels.plans import TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
-from pallas_kernels.prologues import Plain, Prologue, round_to
+from pallas_kernels.formula import round_to
+from pallas_kernels.plans import TILE, TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
+from pallas_kernels.prologues import Plain, Prologue
 
-from .._gpus.candidates import mosaic_candidates, worth_timing
+from .._gpus.candidates import CUBLASLT, mosaic_candidates, worth_timing
 from .._gpus.target import compute_capability, sm_count
 from .._quant import formats
 from .._quant.descriptors import Cast, Gemm
 from .._quant.launches import sum_rows
 from .._quant.operand import Operand
-from .._quant.qarray import QArray
+from .._quant.qarray import QArray, rows_of
 from . import mosaic_attention
 from .base import AllReduce, Product
 from .kernels import KernelBackend, gemm_scales, operand_of, pad_to_tiles, plan_of
@@ -95,6 +96,16 @@ class Mosaic(KernelBackend):
         # Rounding keeps the order of values, so only the largest needs it.
         return y[: gemm.m], round_to(formats.amax(statistics), gemm.out_dtype).astype(jnp.float32)
 
+    def gemm_of_rows(self, gemm: Gemm, a: QArray, b: QArray, rows: range) -> Product:
+        """The kernel reads the rows where they are. XLA would copy them first."""
+        from pallas_kernels.mosaic.gemm import gemm as launch
+
+        if (plan := self._gemm_plan(gemm, None)).tiles == CUBLASLT or gemm.n % TILE:
+            return super().gemm_of_rows(gemm, a, b, rows)
+        data = self._pad_rows(pad_to_tiles(a.data, 1)), pad_to_tiles(b.data, 1)
+        scales = gemm_scales(gemm.scales, a, rows_of(b, rows))
+        return launch(*data, *scales, plan=plan, b_rows=rows, **self._machine)[: gemm.m]
+
     def attention(self, attention: Attention, q: Array, k: QArray, v: QArray, masks: Masks) -> Attended:
         return mosaic_attention.forward(attention, q, k, v, self.interpret)
 
@@ -130,6 +141,7 @@ class Mosaic(KernelBackend):
         if amax is None and guess is not None and math.prod(source.shape) < _MOST_COUNTED:
             first, summary = per_tensor.quantize(padded, None, guess, **options)
             results, summary = per_tensor.settle(padded, amaxes(first, math.inf), guess, first, summary, **options)
+            results = results._replace(sums=first.sums)
             counts = None if summary.counts is None else summary.counts.astype(jnp.float32)
         else:
             if amax is None and cast.is_gradient and isinstance(source, Plain) and source.x.size >= _LARGE:

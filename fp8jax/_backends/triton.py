@@ -65,5 +65,5 @@ class Triton(KernelBackend):
         is_wrong, scale = scaling.is_wrong(amax, guess), scaling.scale(amax, guess)
         redo = is_wrong.astype(jnp.int32).reshape(1), first.data
         second = self.launch_cast(padded, dict.fromkeys(plan.orientations, scale.reshape(1)), plan, redo)
-        results = second._replace(statistics=jnp.where(is_wrong, second.statistics, first.statistics))
+        results = first._replace(data=second.data, statistics=jnp.where(is_wrong, second.statistics, first.statistics))
         return dataclasses.replace(operand_of(results, cast, source, [scale.reshape(1, 1)] * 2), amax=amax)

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import PER_TENSOR, WHOLE, Block
+from pallas_kernels.formula import round_to
 from pallas_kernels.plans import Tiles
-from pallas_kernels.prologues import Prologue, round_to
+from pallas_kernels.prologues import Prologue
 from pallas_kernels.scaling import saturated_and_flushed, smaller_first
 
 from .._quant import formats
@@ -59,6 +60,7 @@ class Xla(Backend):
             columnwise=columnwise if cast.columnwise else None,
             amax=self._amax(x, (0, 1)) if cast.count or block == PER_TENSOR else None,
             counts=self._counts(*counted) if cast.count else None,
+            sums=x.sum(0, jnp.float32, keepdims=True) if cast.sums else None,
         )
 
     def _product(self, gemm: Gemm, a: QArray, b: QArray, offsets: Array | None, tiles: Tiles | None) -> Array:

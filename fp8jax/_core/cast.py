@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
 
-from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
-from pallas_kernels.prologues import STASH_BLOCK, Plain, Prologue, SwiGLU, SwiGLUGrad
+from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, SCALE_BLOCK, WHOLE, Block
+from pallas_kernels.prologues import Chain, Plain, Prologue, parts_of
 
 from .._backends.base import AllReduce, Backend
 from .._backends.xla_grouped import tile_groups
@@ -33,7 +33,7 @@ from .primitive import Equation, local_primitive
 cast_p = local_primitive("fp8jax_cast")
 
 
-class _Inputs(NamedTuple):
+class CastInputs(NamedTuple):
     source: Prologue
     amax: Array | None = None
     guess: Array | None = None
@@ -58,7 +58,7 @@ class CastEquation(Equation):
         ones = (1,) * (batch_rank + len(self.matrices[0].rows.shape))
         amax = x.amax if self.cast.spec.block == PER_TENSOR else None
         amax, guess = (None if scalar is None else scalar.reshape(ones) for scalar in (amax, guess))
-        inputs = _Inputs(x.source, amax, guess, offsets[None] if self.cast.grouped and offsets is not None else None)
+        inputs = CastInputs(x.source, amax, guess, offsets[None] if self.cast.grouped and offsets is not None else None)
         return jax.tree.unflatten(jax.tree.structure(self.results), self.bind(cast_p, batch_rank, inputs))
 
     @property
@@ -82,16 +82,16 @@ class CastEquation(Equation):
             columnwise=QArray(**copy(matrix.T, 1)) if cast.columnwise else None,  # type: ignore[arg-type]
             amax=ResultType(Matrix(), jnp.float32) if cast.count else None,  # type: ignore[arg-type]
             counts=ResultType(unsharded((3,), ()), jnp.float32) if cast.count else None,  # type: ignore[arg-type]
+            sums=ResultType(matrix, jnp.float32, (WHOLE, 1)) if cast.sums else None,  # type: ignore[arg-type]
         )
 
     def partitioned(self, sizes: Sizes, operands: Operands, specs: Sequence[Spec]) -> Self:
         (matrix,), source, (of_rows, of_cols) = self.matrices, _inputs_of(operands).source, self._whole_blocks()
-        swiglu = source.forward if isinstance(source, SwiGLUGrad) else source
-        if isinstance(swiglu, SwiGLU) and swiglu.gate_up_scale is not None:
-            of_cols = math.lcm(of_cols, STASH_BLOCK)
+        if isinstance(source, Chain) and source.formula.reads("block"):
+            of_cols = math.lcm(of_cols, SCALE_BLOCK)
         limits = [*most_shards(matrix.rows.shape, of_rows), *most_shards(matrix.cols.shape, of_cols)]
         rank, taken = len(matrix.rows.shape), set[str]()
-        if isinstance(source, SwiGLUGrad):  # A device holds both the gate and the up of its channels.
+        if parts_of(source) > 1:  # A device holds both the gate and the up of its channels.
             limits[rank] = 1
         wanted = specs[0][:rank] + specs[0][len(specs[0]) - len(matrix.cols.shape) :]
         axes = [claim(sizes, taken, Dim(limit), wish).axes for limit, wish in zip(limits, wanted, strict=True)]
@@ -125,12 +125,14 @@ class CastEquation(Equation):
         cast, spec = self.cast, self.matrices[0].spec
         assert cast is not None
         copies = Operand(rowwise=x.rowwise and as_bytes(x.rowwise), columnwise=x.columnwise and as_bytes(x.columnwise))
+        if cast.sums:
+            copies = dataclasses.replace(copies, sums=lax.psum(x.sums, split_axes(self.matrices[0].rows.spec)))
         if not cast.count or x.amax is None:
             return copies
         amax = x.amax if cast.blocks[0] == PER_TENSOR else all_reduce_max(x.amax, spec)
         return dataclasses.replace(copies, amax=amax, counts=lax.psum(x.counts, split_axes(spec)))
 
-    def _amaxes(self, cast: Cast, backend: Backend, inputs: _Inputs) -> list[Array]:
+    def _amaxes(self, cast: Cast, backend: Backend, inputs: CastInputs) -> list[Array]:
         """For each copy, the amax of each of `cast.blocks`, from all the elements that share its scale."""
         rows, cols = self.matrices[0]
         of_rows, of_columns = backend.amax(inputs.source, PER_ROW, cast.blocks[1] if cast.grouped else PER_ROW)
@@ -174,11 +176,11 @@ def materialize(source: Prologue, matrix: Matrix, batch_rank: int = 0, is_whole:
     if isinstance(source, Plain):
         return source.x
     equation = CastEquation(matrices=(matrix,), request=None, cast=None, dtype=source.dtype, is_whole=is_whole)
-    return equation.bind(cast_p, batch_rank, _Inputs(source))[0]
+    return equation.bind(cast_p, batch_rank, CastInputs(source))[0]
 
 
-def _inputs_of(operands: Operands) -> _Inputs:
-    assert isinstance(operands[0], _Inputs)
+def _inputs_of(operands: Operands) -> CastInputs:
+    assert isinstance(operands[0], CastInputs)
     return operands[0]
 
 
@@ -197,15 +199,17 @@ def _without_unused_results(used: list[bool], *rest: object) -> tuple[list[bool]
         tree = jax.tree.structure(op.results)
         flags, outputs = jax.tree.unflatten(tree, used), jax.tree.unflatten(tree, eqn.outvars)
         rowwise, columnwise = (any(jax.tree.leaves(copy)) for copy in (flags.rowwise, flags.columnwise))
-        count = bool(flags.amax or flags.counts)
+        count, sums = bool(flags.amax or flags.counts), bool(flags.sums)
+        columnwise |= sums
         rowwise |= count and op.cast.rowwise and op.cast.columnwise  # The counts are those of the rowwise copy.
         if rowwise or columnwise:
             parts = (
                 (outputs.rowwise, rowwise),
                 (outputs.columnwise, columnwise),
                 ((outputs.amax, outputs.counts), count),
+                (outputs.sums, sums),
             )
-            cast = dataclasses.replace(op.cast, rowwise=rowwise, columnwise=columnwise, count=count)
+            cast = dataclasses.replace(op.cast, rowwise=rowwise, columnwise=columnwise, count=count, sums=sums)
             kept = jax.tree.leaves([part for part, is_used in parts if is_used])
             eqn = eqn.replace(outvars=kept, params=eqn.params | {"op": dataclasses.replace(op, cast=cast)})
     return [any(used)] * len(eqn.invars), eqn if any(used) else None

@@ -22,7 +22,7 @@ from .._backends.mosaic import Mosaic
 from .._backends.select import kernel_backends
 from .._quant.descriptors import Gemm
 from .._quant.operand import Operand
-from .._quant.qarray import QArray, from_bytes
+from .._quant.qarray import QArray, from_bytes, rows_of
 from .._quant.recipes import LHS, Recipe, promote_every, quant_spec
 from .._sharding.collectives import all_reduce_max, gather, reduce, split_axes
 from .._sharding.layout import Dim, Dims, Matrix, Problem, Side, Sizes, Spec, flat, lay_out, most_shards, partition
@@ -51,6 +51,7 @@ class GemmEquation(Equation):
     groups: int = 0
     epilogue: str | None = None
     cast: CastEquation | None = None  # the one that the epilogue stands in for
+    part: int | None = None  # It computes only this entry of the first dimension of the result's columns.
     is_residual: bool = False  # The backward pass keeps its result.
 
     def __call__(self, a: GemmOperand, b: GemmOperand, batch_rank: int = 0, offsets: Array | None = None) -> Array:
@@ -83,7 +84,7 @@ class GemmEquation(Equation):
         mesh, ((m, k), (n, _)) = mesh_of(a, b), self._along_k
         if self.request is None or self.request.backend not in ("auto", Mosaic.name) or self.groups:
             return False
-        if has_auto_axes(mesh) or (mesh.empty and jax.device_count() > 1):
+        if self.part is not None or has_auto_axes(mesh) or (mesh.empty and jax.device_count() > 1):
             return False
         if any(explicit_sizes(mesh)[axis] > 1 for axis in flat(k.spec) if axis not in flat(k.extra)):
             return False
@@ -95,7 +96,7 @@ class GemmEquation(Equation):
 
     @property
     def results(self) -> object:
-        y = ResultType(self.matrices[2], self.dtype)
+        y = ResultType(self._out, self.dtype)
         if self.cast is not None:
             return y, self.cast.results
         return y if self.epilogue in (None, Accumulate.name) else (y, ResultType(Matrix(), jnp.float32))
@@ -119,6 +120,8 @@ class GemmEquation(Equation):
         sides = [m, k, n]
         lengths = [blocks[0][0], math.lcm(blocks[0][1], blocks[1][1]), blocks[1][0]]
         limits = [most_shards(side.shape, length) for side, length in zip(sides, lengths, strict=True)]
+        if self.part is not None:
+            limits[2] = (1, *limits[2][1:])
 
         def free_and_contracting(index: int) -> tuple[Spec, Spec]:
             rank = len(self.matrices[index].rows.shape)
@@ -140,7 +143,7 @@ class GemmEquation(Equation):
 
     def run(self, backend: Backend | None, operands: Operands) -> Product:
         a, b, *more = self._gathered(operands)
-        out, k = self.matrices[2], self._along_k[0].cols
+        out, k = self._out, self._along_k[0].cols
         over = tuple(axis for axis in split_axes(k.spec) if axis not in flat(k.extra))
         dtype = self.dtype
         if self.name == "wgrad" and (over or out.gathered_axes) and dtype.itemsize > 2:
@@ -148,8 +151,12 @@ class GemmEquation(Equation):
         # A reduce-scatter splits rows. Making dwᵀ leaves only a shard to transpose, not the whole gradient.
         is_dense_wgrad = self.name == "wgrad" and backend is not None and not self.groups
         flipped = is_dense_wgrad and any(out.cols.extra) and not any(out.rows.extra)
+        rows = None
+        if self.part is not None:
+            rows = range(self.part * out.cols.gathered_size, (self.part + 1) * out.cols.gathered_size)
+            b, rows = (rows_of(b, rows), None) if flipped else (b, rows)
         with jax.named_scope(self.name):
-            y = self._product(backend, *((b, a) if flipped else (a, b)), dtype, *more)
+            y = self._product(backend, *((b, a) if flipped else (a, b)), dtype, *more, rows=rows)
         # If a scan both stacks and uses a custom call's result, XLA runs the call a second time to fill the stack.
         if self.is_residual or (self.name == "forward" and backend is not None and backend.name != "xla"):
             y = lax.optimization_barrier(y)
@@ -161,6 +168,13 @@ class GemmEquation(Equation):
             is_sum = self.epilogue == SquaredNorm.name
             return y, lax.psum(extra, split_axes(out.spec)) if is_sum else all_reduce_max(extra, out.spec)
         return (reduce(y, out.T, over).T if flipped else reduce(y, out, over)).astype(self.dtype)
+
+    @property
+    def _out(self) -> Matrix:
+        rows, cols = self.matrices[2]
+        if self.part is not None:
+            cols = dataclasses.replace(cols, shape=(1, *cols.shape[1:]), gathered_shape=(1, *cols.gathered_shape[1:]))
+        return Matrix(rows, cols)
 
     @property
     def _contracting(self) -> tuple[int, ...]:
@@ -205,12 +219,16 @@ class GemmEquation(Equation):
         b: GemmOperand,
         dtype: jnp.dtype,
         third: FusedEpilogue | Array | None = None,
+        rows: range | None = None,
     ) -> Product:
         offsets = third[0] if self.groups and isinstance(third, Array) else None
         if self.groups and self.name != "wgrad":
             b = jax.tree.map(lambda x: x.reshape(self.groups, -1, x.shape[-1]), b)
         if backend is None or not isinstance(a, QArray) or not isinstance(b, QArray):
             return self._high_precision(a, b, dtype, offsets)  # type: ignore[arg-type]
+        if rows is not None:
+            gemm = self._describe(a, b, *a.shape, len(rows), dtype)
+            return backend.gemm_of_rows(gemm, from_bytes(a), from_bytes(b), rows)
         epilogue = None if isinstance(third, Array) else third
         if isinstance(epilogue, Accumulate):
             stack = epilogue.stack.reshape(self.matrices[2].rows.shape[0], -1, epilogue.stack.shape[1])

@@ -18,14 +18,14 @@ _SMS = GPUS["h100"].sms or 0
 _DEFAULT = for_layers(CurrentScaling())
 
 
-def layer_work(recipe: Recipe, m: int, k: int, n: int, groups: int = 0) -> list[Work]:
+def layer_work(recipe: Recipe, m: int, k: int, n: int, groups: int = 0, casts_x: bool = True) -> list[Work]:
     """The kernels of `[m, k] @ [k, n]` and its backward pass, with BF16 activations and a float32 weight."""
     gemms, sizes = layer_gemms(recipe, m, k, n, groups), ((m * k, 2), (max(groups, 1) * k * n, 4), (m * n, 2))
     works = [work_of(gemm, mosaic_candidates(gemm, _SMS)[0], _SMS) for gemm in gemms.values()]
     works += [Work(kind="bf16", flops=2 * m * k * n, bytes=2 * sum(size for size, _ in sizes))] * (3 - len(gemms))
     if not gemms:
         return [*works, Work(kind="xla", bytes=6 * sizes[1][0])]  # The weight is narrowed.
-    for tensor, (size, itemsize) in enumerate(sizes):
+    for tensor, (size, itemsize) in list(enumerate(sizes))[not casts_x :]:
         spec = quant_spec(recipe, tensor)
         works.append(Work(kind="cast", bytes=(itemsize + 2) * size))
         if spec.block[1] == PER_TENSOR[1] and not spec.delay:  # XLA reduces the amaxes of the tiles.

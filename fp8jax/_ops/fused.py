@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh
 
+from pallas_kernels.blocks import SCALE_BLOCK
 from pallas_kernels.epilogues import SwiGLUGradAmax
-from pallas_kernels.prologues import STASH_BLOCK, RMSNorm, SwiGLU, SwiGLUGrad, round_to
+from pallas_kernels.formula import round_to
+from pallas_kernels.layer_chains import Gated, rms_norm
 
 from .._core.cast import materialize
 from .._core.linear import LinearPlan, Residuals, saved
@@ -28,19 +30,27 @@ from .._sharding.layout import Dim, Problem, Spec, dims_of, lay_out, partition, 
 from .._sharding.meshes import explicit_sizes, mesh_of
 
 
-def normalized(x: Operand, gain: Array | None, epsilon: float) -> tuple[Operand, RMSNorm | None]:
+class Norm(NamedTuple):
+    """The residuals of an RMSNorm."""
+
+    x: Array
+    gain: Array
+    inv_rms: Array
+
+
+def normalized(x: Operand, gain: Array | None, epsilon: float) -> tuple[Operand, Norm | None]:
     """`rms_norm(x) * gain` as an operand that the cast computes, and the residuals of the norm. No gain, no norm."""
     if gain is None:
         return x, None
     full, gain = x.value.astype(jnp.float32), jnp.expand_dims(gain, range(x.value.ndim - 1))
     inv_rms = saved(lax.rsqrt(jnp.mean(full * full, -1, keepdims=True) + epsilon))
-    norm = RMSNorm(x=x.value, gain=gain, inv_rms=inv_rms)
+    norm = Norm(x=x.value, gain=gain, inv_rms=inv_rms)
     # Rounding keeps the order of values, so the pass that sums the squares also gives the exact amax of the output.
-    amax = formats.amax(round_to(formats.amax(full * gain, -1, keepdims=True) * inv_rms, norm.dtype))
-    return Operand(source=norm, amax=amax), norm
+    amax = formats.amax(round_to(formats.amax(full * gain, -1, keepdims=True) * inv_rms, norm.x.dtype))
+    return Operand(source=rms_norm(*norm), amax=amax), norm
 
 
-def norm_gradients(norm: RMSNorm | None, dy: Array | None) -> tuple[Array | None, Array | None]:
+def norm_gradients(norm: Norm | None, dy: Array | None) -> tuple[Array | None, Array | None]:
     """The gradients of the norm's input and of its gain."""
     if norm is None or dy is None:
         return dy, None
@@ -48,7 +58,7 @@ def norm_gradients(norm: RMSNorm | None, dy: Array | None) -> tuple[Array | None
     d_gain = jnp.sum(grad * unit, range(dy.ndim - 1))
     grad *= norm.gain
     mean = jnp.sum(grad * unit / dy.shape[-1], -1, keepdims=True)  # Dividing the sum would be another launch.
-    return round_to(norm.inv_rms * (grad - unit * mean), norm.dtype), d_gain
+    return round_to(norm.inv_rms * (grad - unit * mean), norm.x.dtype), d_gain
 
 
 class MlpResiduals(NamedTuple):
@@ -73,16 +83,16 @@ class GatedMlp:
         (up, down), (w_up, w_down), (of_up, of_down) = linears, args.weights, args.states
         epilogue = down.swiglu_epilogue(self.gelu, of_down) if self._takes_epilogues(linears) else None
         gate_up, known, kept = up.forward(args.x, w_up, of_up, dx=keep, dw=keep_x, offsets=offsets, epilogue=epilogue)
-        channel_scale = None
+        channel_scale, dtype = None, down.dtypes[LHS]
         if self.smooth and down.settings.recipe.uses_fp8:
-            channel_scale = _balance(materialize(self._hidden(down, gate_up, None), down.layout.x), w_down.value)
+            channel_scale = _balance(materialize(Gated(gate_up).chain(dtype, self.gelu), down.layout.x), w_down.value)
             w_down = Operand.of((w_down.value / channel_scale[:, None]).astype(w_down.value.dtype))
         stash = keep and self.fp8_residuals and up.settings.recipe.uses_fp8
-        hidden = dataclasses.replace(known, source=self._hidden(down, gate_up, channel_scale))
+        hidden = dataclasses.replace(known, source=_gated(gate_up, channel_scale).chain(dtype, self.gelu))
         result = down.forward(hidden, w_down, of_down, dx=keep, dw=keep and not stash, offsets=offsets)
         copy = None
         if stash:
-            spec = QuantSpec(dtype=quant_spec(up.settings.recipe, LHS).dtype, block=(1, STASH_BLOCK), pow2=True)
+            spec = QuantSpec(dtype=quant_spec(up.settings.recipe, LHS).dtype, block=(1, SCALE_BLOCK), pow2=True)
             copy = saved(up.cast(GRADIENT, Operand.of(gate_up), None, spec, None, offsets).rowwise)
         return result.y, MlpResiduals(
             up=kept, gate_up=copy or gate_up, channel_scale=channel_scale, down=result.residuals
@@ -90,11 +100,11 @@ class GatedMlp:
 
     def backward(self, linears: Sequence[LinearPlan], residuals: MlpResiduals, dy: Array) -> Arguments:
         (up, down), kept = linears, residuals.down
-        hidden = self._hidden(down, residuals.gate_up, residuals.channel_scale)
+        hidden, dtype = _gated(residuals.gate_up, residuals.channel_scale), down.dtypes[LHS]
         if kept.x is None and not down.constant[1]:
             # Without this tie to the cotangent, XLA may compute the product in the forward pass, and keep it.
             hidden, dy = lax.optimization_barrier((hidden, dy))
-            kept = down.with_x(kept, Operand(source=hidden))
+            kept = down.with_x(kept, Operand(source=hidden.chain(dtype, self.gelu)))
         epilogue = None
         if up.waits_for_amax(GRADIENT) and self._takes_epilogues(linears) and hidden.gate_up_scale is None:
             epilogue = SwiGLUGradAmax(gate_up=hidden.gate_up, gelu=self.gelu)
@@ -102,16 +112,8 @@ class GatedMlp:
         assert d_hidden is not None
         if d_down is not None and residuals.channel_scale is not None:
             d_down = (d_down / residuals.channel_scale[:, None]).astype(d_down.dtype)
-        first = up.backward(residuals.up, Operand(source=SwiGLUGrad(forward=hidden, grad=d_hidden), amax=known.amax))
+        first = up.backward(residuals.up, Operand(source=hidden.chain(dtype, self.gelu, d_hidden), amax=known.amax))
         return Arguments.gradients(first.dx, (first.dw, d_down), (first.tally, down_tally))
-
-    def _hidden(self, down: LinearPlan, gate_up: QArray | Array, channel_scale: Array | None) -> SwiGLU:
-        if channel_scale is not None:
-            channel_scale = jnp.expand_dims(channel_scale, range(gate_up.ndim - 2))
-        data, scale = (from_bytes(gate_up).data, gate_up.scale) if isinstance(gate_up, QArray) else (gate_up, None)
-        return SwiGLU(
-            gate_up=data, gate_up_scale=scale, channel_scale=channel_scale, dtype=down.dtypes[LHS], gelu=self.gelu
-        )
 
     def _takes_epilogues(self, linears: Sequence[LinearPlan]) -> bool:
         """An epilogue applies no channel scales, and has one dtype for its input and its output."""
@@ -119,7 +121,7 @@ class GatedMlp:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NormMatmul(WeightOp[WeightPlan, tuple[RMSNorm | None, Residuals]]):
+class NormMatmul(WeightOp[WeightPlan, tuple[Norm | None, Residuals]]):
     """`rms_norm(x, gain) @ w`, for `x` [..., k] and `w` [k, ...]."""
 
     epsilon: float
@@ -129,19 +131,19 @@ class NormMatmul(WeightOp[WeightPlan, tuple[RMSNorm | None, Residuals]]):
         problem = partition(explicit_sizes(mesh), x, w, 0, 1, [self.out], whole_k=True)
         return self.dense_plan([_after_norm(self, args, problem, self.out)], problem)
 
-    def forward(self, plan: WeightPlan, args: Arguments, keep: bool) -> tuple[Array, tuple[RMSNorm | None, Residuals]]:
+    def forward(self, plan: WeightPlan, args: Arguments, keep: bool) -> tuple[Array, tuple[Norm | None, Residuals]]:
         x, norm = normalized(args.x, args.gain, self.epsilon)
         result = plan.linears[0].forward(x, args.weights[0], args.states[0], dx=keep, dw=keep)
         return result.y, (norm, result.residuals)
 
-    def backward(self, plan: WeightPlan, residuals: tuple[RMSNorm | None, Residuals], dy: Array) -> Arguments:
+    def backward(self, plan: WeightPlan, residuals: tuple[Norm | None, Residuals], dy: Array) -> Arguments:
         result = plan.linears[0].backward(residuals[1], Operand.of(dy))
         dx, d_gain = norm_gradients(residuals[0], result.dx)
         return Arguments.gradients(dx, [result.dw], [result.tally], gain=d_gain)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NormMlp(WeightOp[WeightPlan, tuple[RMSNorm | None, MlpResiduals]]):
+class NormMlp(WeightOp[WeightPlan, tuple[Norm | None, MlpResiduals]]):
     """A gated MLP, after a norm if there is a gain. The weights are [d, 2, f] and [f, d]."""
 
     epsilon: float
@@ -159,14 +161,12 @@ class NormMlp(WeightOp[WeightPlan, tuple[RMSNorm | None, MlpResiduals]]):
             [_after_norm(self, args, first, None), self.plan_linear(args, 1, second, layout)], second
         )
 
-    def forward(
-        self, plan: WeightPlan, args: Arguments, keep: bool
-    ) -> tuple[Array, tuple[RMSNorm | None, MlpResiduals]]:
+    def forward(self, plan: WeightPlan, args: Arguments, keep: bool) -> tuple[Array, tuple[Norm | None, MlpResiduals]]:
         x, norm = normalized(args.x, args.gain, self.epsilon)
         y, residuals = self.mlp.forward(plan.linears, args._replace(x=x), keep, keep_x=keep)
         return y, (norm, residuals)
 
-    def backward(self, plan: WeightPlan, residuals: tuple[RMSNorm | None, MlpResiduals], dy: Array) -> Arguments:
+    def backward(self, plan: WeightPlan, residuals: tuple[Norm | None, MlpResiduals], dy: Array) -> Arguments:
         gradients = self.mlp.backward(plan.linears, residuals[1], dy)
         dx, d_gain = norm_gradients(residuals[0], gradients.x.value)
         return gradients._replace(x=Operand.of(dx), gain=d_gain)
@@ -177,6 +177,13 @@ def _after_norm(op: WeightOp, args: Arguments, problem: Problem, out: Spec | Non
     specs = (*spec_of(args.x.value)[:-1], ()), spec_of(args.weights[0].value), out
     layout = lay_out(explicit_sizes(mesh_of(args)), problem, *specs, op.settings[0].block_size)
     return dataclasses.replace(op.plan_linear(args, 0, problem, layout), is_residual=True)
+
+
+def _gated(gate_up: QArray | Array, channel_scale: Array | None) -> Gated:
+    if channel_scale is not None:
+        channel_scale = jnp.expand_dims(channel_scale, range(gate_up.ndim - 2))
+    data, scale = (from_bytes(gate_up).data, gate_up.scale) if isinstance(gate_up, QArray) else (gate_up, None)
+    return Gated(gate_up=data, gate_up_scale=scale, channel_scale=channel_scale)
 
 
 def _balance(hidden: Array, w: Array) -> Array:

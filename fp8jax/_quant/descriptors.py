@@ -22,6 +22,7 @@ class Cast:
     rowwise: bool = True
     columnwise: bool = True
     count: bool = False  # Also give the amax, and the counts for `health`.
+    sums: bool = False  # Also give the sum of each column, which is a bias's gradient. It takes `columnwise`.
     examples: int = 0  # How many dimensions of the rows come from `vmap`. Each example has its own scale.
     grouped: bool = False  # The rows are in groups, which share no scale.
     is_gradient: bool = False  # XLA's elementwise kernels make most gradients, and can find their amax meanwhile.

@@ -21,6 +21,7 @@ class Operand:
     columnwise: QArray | None = None  # [n, m], with its own scale blocks along m
     amax: Array | None = None  # float32, over all shards; not finite if any element is not
     counts: Array | None = None  # float32 [3]: the elements that saturated, were flushed to zero, were not finite
+    sums: Array | None = None  # float32 [1, n]: of each column
     # The mesh axes of each dimension when the copies were made.
     spec: tuple[tuple[str, ...], ...] = dataclasses.field(default=(), metadata={"static": True})
     is_constant: bool = dataclasses.field(default=False, metadata={"static": True})  # It gets no gradient.

@@ -150,3 +150,12 @@ def _checked_scale(given: ArrayLike, shape: tuple[int, ...]) -> Array:
         raise ValueError(f"scale has shape {scale.shape}. Give one number, or one for each block: shape {shape}.")
     scale = jnp.broadcast_to(scale.reshape(()), shape) if scale.size == 1 else scale
     return lax.stop_gradient(jnp.where(scale > 0, scale, jnp.nan))
+
+
+def rows_of(x: QArray, rows: range) -> QArray:
+    """Some rows of a matrix whose blocks are at most one row high."""
+
+    def cut(leaf: Array) -> Array:
+        return leaf[rows.start : rows.stop] if len(leaf) == len(x.data) else leaf
+
+    return jax.tree.map(cut, x)

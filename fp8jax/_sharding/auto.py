@@ -61,7 +61,7 @@ def over_auto_axes(
         partition=partition, decode_shardings=False, sharding_rule=_sharding_rule(op, batch_rank, shapes)
     )
     # JAX's compilation cache cannot see inside `partition`, so this hash tells different ops apart.
-    with set_xla_metadata(fp8jax=hashlib.sha256(repr((op, backend)).encode()).hexdigest()[:16]):
+    with set_xla_metadata(fp8jax=hashlib.sha256(repr((op, backend, tree)).encode()).hexdigest()[:16]):
         return call(*leaves)
 
 

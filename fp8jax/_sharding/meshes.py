@@ -57,7 +57,7 @@ def varying_alike(tree: Tree, *others: object) -> Tree:
     """Inside a `shard_map`, makes all leaves vary over the same axes. Its transpose sums their cotangents."""
 
     def axes_of(x: Array) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
+        return type_of(x).manual_axis_type.varying
 
     axes = frozenset().union(*map(axes_of, jax.tree.leaves((tree, others))))
 

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from .._quant.recipes import LHS, Recipe, quant_spec
 from .._quant.state import SCALES_NAME
 from .._sharding.layout import shard_count
 from .._sharding.meshes import mesh_of
+from .fusion.region import fused_p, fusion_notes
 from .table import table_text
 from .tracing import Traced
 from .walker import DATA, Body, Origin, Visit, Walker, is_ours, is_plain_matmul
@@ -45,6 +46,7 @@ class Row:
     trips: int = 1  # of the scans around it
     in_fp8: bool = False
     tensor_cores: bool = False  # It runs on FP8 tensor cores, and is not emulated.
+    fused: str = ""  # under `autocast`: the operations that the activation's cast computes, or why it does not
 
     def cells(self) -> list[str]:
         m, k, n = self.shape
@@ -53,7 +55,7 @@ class Row:
         fp8 = "tensor cores" if self.tensor_cores else "emulated" if self.in_fp8 else "no"
         why = f"{self.why}; too small to gain from FP8" if self.too_small else self.why
         dtypes = f"{lhs} @ {rhs} → {result}"
-        return [self.name, str(self.trips), shape, dtypes, self.recipe or "none", fp8, self.backend, why]
+        return [self.name, str(self.trips), shape, dtypes, self.recipe or "none", fp8, self.backend, why, self.fused]
 
 
 class Explanation(tuple[Row, ...]):
@@ -66,7 +68,7 @@ class Explanation(tuple[Row, ...]):
     """The share of all matmul FLOPs that the target runs on FP8 tensor cores."""
 
     def __repr__(self) -> str:
-        header = "name", "trips", "shape", "dtypes", "recipe", "FP8", "backend", "why"
+        header = "name", "trips", "shape", "dtypes", "recipe", "FP8", "backend", "why", "fused"
         shares = (
             f"{self.fp8_share:.1%} of the matmul FLOPs are in FP8, {self.tensor_core_share:.1%} on its tensor cores."
         )
@@ -111,9 +113,10 @@ class _Context(NamedTuple):
     trips: int = 1
     copies: int = 1  # of the work, on the devices of a `shard_map` or over the grid of a kernel
     note: str = ""
+    fused: Mapping[int, str] = {}
 
     def inside(self, visit: Visit) -> "_Context":
-        eqn, (scope, trips, copies, note) = visit.eqn, self
+        eqn, (scope, trips, copies, note, fused) = visit.eqn, self
         name, params = eqn.primitive.name, eqn.params
         if name == "shard_map":
             copies *= math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
@@ -122,7 +125,13 @@ class _Context(NamedTuple):
         elif name == "while":
             note = "; in a while loop, whose trips are not counted"
         scope = "/".join(filter(None, (scope, str(eqn.source_info.name_stack))))
-        return _Context(scope, trips * (params["length"] if name == "scan" else 1), copies, note)
+        return _Context(
+            scope,
+            trips * (params["length"] if name == "scan" else 1),
+            copies,
+            note,
+            fusion_notes(eqn) if eqn.primitive is fused_p else fused,
+        )
 
 
 def _matmuls(body: Body, target: Target | None, outer: _Context) -> Iterator[_Counted]:
@@ -143,7 +152,13 @@ def _matmuls(body: Body, target: Target | None, outer: _Context) -> Iterator[_Co
         for row, origins, is_listed, devices in rows:
             paths = (sorted(path for path in of.paths if SCALES_NAME not in path) for of in origins)
             name = ", ".join(next(filter(None, paths), [scope]))
-            row = dataclasses.replace(row, name=name, trips=context.trips, why=row.why + context.note)
+            row = dataclasses.replace(
+                row,
+                name=name,
+                trips=context.trips,
+                why=row.why + context.note,
+                fused=context.fused.get(id(eqn.outvars[0]), ""),
+            )
             yield _Counted(row, 2.0 * math.prod((*row.shape, row.batch, row.trips, context.copies, devices)), is_listed)
 
 

@@ -27,6 +27,7 @@ from .._sharding.layout import spec_of
 from .._sharding.meshes import mesh_of
 from .deferred import Deferred, computed, deferred
 from .explain import LEFT_ALONE
+from .fusion.region import fused
 from .interpreter import Body, bind, call, evaluate, open_jaxpr, scan_trips
 from .routes import Use, cast_ahead, uses_in_loop
 from .steps import Convert, Defer, Enter, Extras, Steps
@@ -56,7 +57,10 @@ def rewritten(
         with jax.named_scope(LEFT_ALONE.format(step.why)) if step else contextlib.nullcontext():
             return bind(eqn, list(map(computed, operands)))
 
-    return list(map(computed, evaluate(jaxpr, inputs, rule, consts)))
+    def outputs() -> list[Any]:
+        return list(map(computed, evaluate(jaxpr, inputs, rule, consts)))
+
+    return fused(outputs) if any(isinstance(step, Convert) and not step.is_linear for _, step in steps) else outputs()
 
 
 def _on_this_mesh(x: Array) -> Array:
@@ -104,7 +108,7 @@ class _SharedCasts:
     def __init__(self, jaxpr: Any, steps: Steps) -> None:
         self._same: dict[Any, Hashable] = {}  # Layers repeat `x.astype(dtype)`, each for itself.
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name in ("convert_element_type", "reshape", "transpose", "pvary"):
+            if eqn.primitive.name in ("convert_element_type", "reshape", "transpose", "pvary", "sharding_constraint"):
                 self._same[eqn.outvars[0]] = self._value(eqn.invars[0]), eqn.primitive, *eqn.params.items()
         dots = [(jaxpr.eqns[i], step) for i, step in steps if isinstance(step, Convert)]
         self._uses = collections.Counter(

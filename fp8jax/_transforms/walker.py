@@ -32,8 +32,8 @@ MOVES = {"reshape", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "sp
 MOVES |= {"transpose", "concatenate", "stack", "copy", "stop_gradient"}
 """The primitives that only move elements, so that a cast gives the same before them as after."""
 
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr", "scan": "jaxpr", "eval_jaxpr": "call_jaxpr"}
-_CALLS |= dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr", "scan": "jaxpr", "fp8jax_fused": "jaxpr"}
+_CALLS |= dict.fromkeys(("call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 _PAIRWISE = ("optimization_barrier", "device_put", "pvary", "psum", "psum_invariant", "shard_alike")
 _KEEP_VALUES = ("copy", "name", "reshard", "sharding_constraint")
 _PARTS = ("slice", "dynamic_slice", "split", "unstack", "concatenate", "stack", "pad", "all_gather")

@@ -4,7 +4,10 @@ The interpreter cannot run PTX, and a CPU neither saturates nor keeps subnormals
 """
 
 import dataclasses
+import functools
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +16,8 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from ..formula import OPERATIONS, Operations, round_to
 from ..jax_private import atomic_add, map_ptx, map_ptx_pairs, splat_ptx
-from ..prologues import round_to
 from ..scaling import BEYOND_FP8, QUOTIENT, RECIPROCAL, Products, clipped, divided
 
 MATRIX = plgpu.Layout.WGMMA
@@ -129,6 +132,41 @@ class Arithmetic(Products):
 
     def sigmoid(self, x: Array) -> Array:
         return jax.nn.sigmoid(x) if self.interpret else _ptx(_SIGMOID, x * -math.log2(math.e))
+
+    @property
+    def operations(self) -> Operations:
+        """For a `Formula`. Mosaic lacks some functions, and compiles others with branches that make registers spill."""
+
+        def approximate(name: str, exact: Callable[[Array], Array]) -> Callable[[Array], Array]:
+            return exact if self.interpret else functools.partial(_ptx, f"{name}.approx.f32 $0, $1;")
+
+        def near_zero(x: Array, series: Array, elsewhere: Array) -> Array:
+            return jnp.where(jnp.abs(x) < 2.0**-5, series, elsewhere)
+
+        def exp(x: Array) -> Array:
+            return self.exp2(x * math.log2(math.e))
+
+        def log(x: Array) -> Array:
+            return approximate("lg2", jnp.log2)(x) * math.log(2)
+
+        reciprocal = approximate("rcp", lambda x: 1 / x)
+        return {
+            **OPERATIONS,
+            "mul": self.times,
+            "div": lambda x, y: x * (1 / y if isinstance(y, float) else reciprocal(y)),
+            "integer_pow": lambda x, y: functools.reduce(operator.mul, [x if y > 0 else reciprocal(x)] * abs(y)),
+            "sqrt": approximate("sqrt", lax.sqrt),
+            "rsqrt": approximate("rsqrt", lax.rsqrt),
+            "logistic": self.sigmoid,
+            "tanh": lambda x: near_zero(x, x * (1 - x * x * (1 / 3)), 2 * self.sigmoid(2 * x) - 1),
+            "exp": exp,
+            "exp2": self.exp2,
+            "log": log,
+            "erfc": lambda x: 1 - lax.erf(x),
+            "expm1": lambda x: near_zero(x, x * (1 + x * (1 / 2 + x * (1 / 6))), exp(x) - 1),
+            "log1p": lambda x: near_zero(x, x * (1 - x * (1 / 2 - x * (1 / 3))), log(1 + x)),
+            "sign": lambda x: jnp.where(x > 0, 1.0, jnp.where(x < 0, -1.0, x)),
+        }
 
     def rounded(self, x: Array, dtype: DTypeLike) -> Array:
         """To `dtype`, and back to float32."""

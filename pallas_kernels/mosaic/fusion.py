@@ -12,12 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..blocks import SCALE_BLOCK
 from ..epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
+from ..layer_chains import swiglu, swiglu_gradients
 from ..plans import GemmPlan
 from ..scaling import pow2_scale, row_counts
 from .arithmetic import EACH_ROW, MATRIX, Arithmetic
 from .memory import ROWS, Ref, own_rows, store_tile
 from .pipeline import Pipeline
-from .prologue import swiglu, swiglu_gradients
 from .scheduler import Tile
 
 
@@ -81,7 +81,7 @@ class _SwiGLU(Fusion):
 
     def _hidden(self, pieces: list[Array]) -> Iterator[Array]:
         for pair in zip(pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :], strict=True):
-            yield swiglu(self.arithmetic, self.epilogue.gelu, *(piece.astype(jnp.float32) for piece in pair))
+            yield swiglu(self.arithmetic.sigmoid, self.epilogue.gelu, *(piece.astype(jnp.float32) for piece in pair))
 
 
 class _SwiGLUCast(_SwiGLU):
@@ -140,7 +140,7 @@ class _SwiGLUGrad(Fusion):
             plgpu.commit_smem()  # Every warp must have read the stage before TMA may overwrite it.
             pipeline.release(stage)
             gate, up, grad = (x.astype(jnp.float32) for x in (*pair, piece))
-            for half in swiglu_gradients(self.arithmetic, self.epilogue.gelu, gate, up, grad):
+            for half in swiglu_gradients(self.arithmetic.sigmoid, self.epilogue.gelu, gate, up, grad):
                 amax = jnp.maximum(amax, self.arithmetic.row_amax(half))
         return [amax]
 

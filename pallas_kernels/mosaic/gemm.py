@@ -36,10 +36,15 @@ _STEPS_DEFERRED = 2
 
 
 @launcher
-def gemm(*arrays: Array, plan: GemmPlan, sms: int, interpret: bool, batch: Batch = UNBATCHED) -> Array:
-    """Takes the arrays of `Operands`. `plan.tiles` must divide the columns, and the scales of the rows."""
+def gemm(
+    *arrays: Array, plan: GemmPlan, sms: int, interpret: bool, batch: Batch = UNBATCHED, b_rows: range | None = None
+) -> Array:
+    """Takes the arrays of `Operands`. `plan.tiles` must divide the columns, and the scales of the rows.
+
+    With `b_rows`, it multiplies only those rows of `b`, whose scales are the ones given.
+    """
     whole = Operands(*arrays)
-    return batch.unflatten(launch_gemm(whole, *_dense(whole, plan, sms, batch), plan, interpret))
+    return batch.unflatten(launch_gemm(whole, *_dense(whole, plan, sms, batch, b_rows), plan, interpret, b_rows=b_rows))
 
 
 @launcher
@@ -54,8 +59,10 @@ def fused_gemm(epilogue: FusedEpilogue, *arrays: Array, plan: GemmPlan, sms: int
     return launch_gemm(whole, *_dense(whole, plan, sms, UNBATCHED), plan, interpret, epilogue)
 
 
-def _dense(whole: Operands, plan: GemmPlan, sms: int, batch: Batch) -> tuple[jax.ShapeDtypeStruct, Scheduler]:
-    (m, k), n, tiles = whole.a.shape[-2:], whole.b.shape[-2], plan.tiles
+def _dense(
+    whole: Operands, plan: GemmPlan, sms: int, batch: Batch, b_rows: range | None = None
+) -> tuple[jax.ShapeDtypeStruct, Scheduler]:
+    (m, k), n, tiles = whole.a.shape[-2:], len(b_rows or range(whole.b.shape[-2])), plan.tiles
     grid = -(-m // (tiles.rows * tiles.cluster)), n // tiles.columns
     result = batch.stacked(jax.ShapeDtypeStruct((m, n), plan.out_dtype))
     return result, Scheduler(tiles, batch, grid, k // SCALE_BLOCK, sms)
@@ -68,6 +75,7 @@ def launch_gemm(
     plan: GemmPlan,
     interpret: bool,
     fused: FusedEpilogue | None = None,
+    b_rows: range | None = None,
 ) -> Any:
     """The operands and the result have the axes of the scheduler's batch, which come back flattened."""
     (scales, promote, out_dtype, tiles, _), batch, is_grouped = plan, scheduler.batch, scheduler.table is not None
@@ -87,7 +95,8 @@ def launch_gemm(
         pipeline = pipeline.with_views() if fusion.steps else pipeline
 
         def operands(tile: Tile) -> Operands:
-            return batch.member(tile.member, whole, refs)
+            own = batch.member(tile.member, whole, refs)
+            return own._replace(b=own.b.at[b_rows.start : b_rows.stop]) if b_rows else own
 
         def tensor_scales(of: Operands) -> list[Array]:
             return [of.a_scale[0], of.b_scale[0]] if scales is GemmScales.TENSOR else []

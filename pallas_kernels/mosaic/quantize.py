@@ -77,17 +77,17 @@ def launch_cast(
     loader = loader_of(prologue, arithmetic)
     tiles = math.prod(loader.grid)
     own = plan.results(prologue.shape[-2:], padded_length(tiles))
-    results = batch.stacked((own.data, summary, own.blocks, own.statistics))
+    results = batch.stacked((own.data, summary, own.blocks, own.statistics, own.sums))
     earlier = [jnp.broadcast_to(old, new.shape) for old, new in zip(earlier, jax.tree.leaves(results), strict=False)]
     # A few CTAs that loop: starting one for each tile only to find nothing to do would take tens of microseconds.
     few = max(1, _REDO_CTAS_PER_SM * sms // min(batch.size, _REDO_MEMBERS_AT_ONCE))
     ctas = min(tiles, few) if earlier else tiles
 
     def kernel(
-        _: list, input_refs: Any, data: dict, summary: Any, blocks: dict, statistics: Ref, *scratch: Ref
+        _: list, input_refs: Any, data: dict, summary: Any, blocks: dict, statistics: Ref, sums: Ref, *scratch: Ref
     ) -> None:
         member, first = divide(lax.axis_index("cta"), ctas) if batch.shape else (None, lax.axis_index("cta"))
-        refs = input_refs, (data, summary, blocks, statistics)
+        refs = input_refs, (data, summary, blocks, statistics, sums)
         (arrays, own_inputs), (data, summary, *rest) = batch.member(member, ((loader.arrays, inputs), results), refs)
         body(Cta(plan, loader, arrays, CastResults(data, *rest), first, ctas, *scratch), own_inputs, summary)
         if plan.dtype is not None:
@@ -101,7 +101,7 @@ def launch_cast(
         scratch_types=[loader.buffers, loader.barrier, staging],
         grid=(batch.size * ctas,),
         grid_names=("cta",),
-        **launch_options(f"{plan.name(bool(earlier))}_{type(prologue).__name__.lower()}", interpret),
+        **launch_options(f"{plan.name(bool(earlier))}_{loader.name}", interpret),
     )
     operands = batch.flatten((earlier, (loader.arrays, inputs)))
     moved = 0 if earlier else cost.nbytes((operands, results))  # The second cast is rare.
@@ -126,7 +126,7 @@ def one_scale(scale: Array) -> Scale:
 class Cta:
     plan: CastPlan
     loader: PrologueLoader
-    arrays: dict[str, Ref]
+    arrays: list[Ref]
     out: CastResults
     first: Array  # Its tiles are this one, and every `stride`-th after it.
     stride: int
@@ -193,6 +193,8 @@ class Cta:
             return amaxes
 
         x = x.astype(jnp.float32)
+        if plan.sums and side == 1:
+            self.out.sums[place[1], rows] = x.sum(1)
         if given_scale is None:
             self.out.blocks[side][place[1], rows], reciprocal = pow2_scale(row_amax, plan.dtype)
             scaled = x * along_rows(reciprocal, x.shape)

@@ -30,6 +30,8 @@ def quantize(x: Array, scales: dict[int, Array], redo: Redo | None, *, plan: Cas
         amax = lax.bitcast_convert_type(magnitudes.max(1).max(0), jnp.float32)
         if plan.statistics:
             out.statistics[0, tile] = amax
+        if plan.sums:
+            out.sums[place[0], spans[1]] = values.sum(0)
         for side in plan.orientations:
             along = 1 - side
             block_amax = lax.bitcast_convert_type(magnitudes.max(along), jnp.float32)

@@ -13,7 +13,8 @@ from fp8jax._backends.xla import Xla
 from fp8jax._quant.descriptors import Cast, Gemm
 from fp8jax._quant.recipes import QuantSpec
 from pallas_kernels import h100
-from pallas_kernels.prologues import Plain, RMSNorm, SwiGLU, SwiGLUGrad
+from pallas_kernels.layer_chains import Gated, rms_norm
+from pallas_kernels.prologues import Plain
 
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 BF16, F16, F32 = map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32))
@@ -75,11 +76,11 @@ def prologue(kind, rows, columns, make=matrix):
     if kind in ("bfloat16", "float16", "float32"):
         return Plain(make(0, rows, columns, jnp.dtype(kind)))
     if kind == "norm":
-        return RMSNorm(make(0, rows, columns, BF16), make(1, 1, columns, F32), make(2, rows, 1, F32))
+        return rms_norm(make(0, rows, columns, BF16), make(1, 1, columns, F32), make(2, rows, 1, F32))
     wide = F32 if "float32" in kind else BF16
     if "stash" in kind:
         scale = make(1, rows, -(-2 * columns // 128), F32, 0)
-        forward = SwiGLU(make(0, rows, 2 * columns, E4M3, 1), scale, make(2, 1, columns, F32), wide, "gelu" in kind)
+        forward = Gated(make(0, rows, 2 * columns, E4M3, 1), scale, make(2, 1, columns, F32))
     else:
-        forward = SwiGLU(make(0, rows, 2 * columns, wide, 1), None, None, wide, "gelu" in kind)
-    return SwiGLUGrad(forward, make(3, rows, columns, wide)) if "grad" in kind else forward
+        forward = Gated(make(0, rows, 2 * columns, wide, 1))
+    return forward.chain(wide, "gelu" in kind, make(3, rows, columns, wide) if "grad" in kind else None)

@@ -1,5 +1,6 @@
 """`vmap` of the Mosaic GPU kernels: one launch, which gives what a loop gives."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from benchmarks import traffic
 from fp8jax._backends.mosaic import Mosaic
 from pallas_kernels import h100
-from pallas_kernels.prologues import Plain, RMSNorm
+from pallas_kernels.prologues import Plain
 from tests.oracle import error
 from tests.pallas_kernels import test_quantize as casts
 from tests.pallas_kernels.backends import (
@@ -76,9 +77,10 @@ def test_each_member_is_cast_with_its_own_scales(backend, function):
 @pytest.mark.parametrize("backend", MOSAICS)
 def test_only_the_members_that_need_it_are_cast_again(backend):
     norm = prologue("norm", 128, 256)
-    x = RMSNorm(np.stack([norm.x, norm.x[::-1], -norm.x]), norm.gain, np.stack([norm.inv_rms] * 3))
+    matrix, gain, inv_rms = norm.arrays
+    x = dataclasses.replace(norm, arrays=(np.stack([matrix, matrix[::-1], -matrix]), gain, np.stack([inv_rms] * 3)))
     guesses = np.abs(np.asarray(norm.value(), F32)).max() * np.float32([8, 1 / 8, 8])
-    delayed = mapped(casts.DELAYED, (RMSNorm(0, None, 0), None, 0))
+    delayed = mapped(casts.DELAYED, (dataclasses.replace(norm, arrays=(0, None, 0)), None, 0))
     casts.assert_same(*(run(delayed, each, x, None, guesses) for each in (backend, XLA)))
 
 

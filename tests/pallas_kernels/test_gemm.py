@@ -1,10 +1,13 @@
 """The GEMM of every backend against float64."""
 
+import dataclasses
 import functools
 
 import numpy as np
 import pytest
 
+from fp8jax._backends.cases import gemm_arguments
+from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, Tiles
@@ -17,6 +20,7 @@ from tests.pallas_kernels.backends import (
     F16,
     F32,
     MOSAIC,
+    MOSAICS,
     ON_GPU,
     needs_mosaic,
     on_gpu,
@@ -138,3 +142,15 @@ def test_promotion_keeps_a_long_positive_sum(backend):
     a, b = (QArray(x, np.ones((1, 1), F32), PER_TENSOR) for x in data)
     expected = data[0].astype(np.float64) @ data[1].astype(np.float64).T
     np.testing.assert_allclose(run(multiply(out_dtype=F32, promote=True), backend, a, b), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+def test_some_rows_of_b_are_multiplied_where_they_lie(backend):
+    gemm = Gemm(m=128, k=256, n=384, dtypes=(E4M3, E4M3), blocks=(BLOCK_1X128,) * 2, out_dtype=F32, promote=True)
+
+    def middle(backend, a, b):
+        return backend.gemm_of_rows(dataclasses.replace(gemm, n=128), a, b, range(128, 256))
+
+    a, b, *_ = gemm_arguments(gemm)
+    expected = np.asarray(a.dequantize(), np.float64) @ np.asarray(b.dequantize(), np.float64)[128:256].T
+    assert error(run(middle, backend, a, b), expected) < 2e-3

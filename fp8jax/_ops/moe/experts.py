@@ -7,13 +7,11 @@ from typing import NamedTuple
 from jax import Array, lax
 from jax.sharding import AbstractMesh
 
-from pallas_kernels.prologues import RMSNorm
-
 from ..._core.weight_op import Arguments, WeightOp, WeightPlan
 from ..._quant.operand import Operand
 from ..._quant.qarray import QArray
 from ..._sharding.layout import Dim, dims_of, flat, partition, partition_spec, shard_count
-from ..fused import GatedMlp, MlpResiduals, norm_gradients, normalized
+from ..fused import GatedMlp, MlpResiduals, Norm, norm_gradients, normalized
 from ..groups import plan_grouped, token_dims, without
 from .dispatch import Dispatcher
 from .route import Routes, most_rows
@@ -25,7 +23,7 @@ class _Plan(WeightPlan):
 
 
 class _Residuals(NamedTuple):
-    norm: RMSNorm | None
+    norm: Norm | None
     tokens: QArray | None
     mlp: MlpResiduals
     rows: Array

@@ -235,7 +235,7 @@ def test_an_activation_is_cast_once_and_a_weight_straight_from_float32():
 
     found = list(equations(jax.make_jaxpr(jax.grad(lambda *a: autocast(fn)(*a).sum()))(STACK[None], X).jaxpr))
     casts = collections.Counter(str(eqn.invars[0].aval) for eqn in found if eqn.primitive.name == "fp8jax_cast")
-    assert casts == {"float32[32,32]": 3, "bfloat16[24,32]": 1 + 3}  # x, and the three gradients
+    assert casts == {"float32[32,32]": 3, "float32[24,32]": 1 + 3}  # x and three gradients, each rounded in its cast
 
 
 def test_keys_effects_donation_and_other_arguments_stay_as_they_were():

@@ -1,0 +1,1 @@
+"""Moves the elementwise work around the matmuls of `autocast` into their casts, in both passes."""
