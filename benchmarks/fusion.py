@@ -119,6 +119,18 @@ def block_seconds(recipe: str) -> dict[str, float]:
     }
 
 
+def rollout_mib(wrap: Callable[..., Any]) -> int:
+    """What an MLP moves for each of 100 tokens of a decoding loop, on 16 rows."""
+
+    def rollout(w: Weights, x: Array) -> Array:
+        return jax.lax.scan(lambda x, _: (LLAMA[0](w, x), None), x, length=100)[0]
+
+    found = fp8jax.estimate(
+        wrap(rollout), jax.tree.map(lambda w: w.update(dtype=BF16), LLAMA[1]), X.update(shape=(16, D))
+    )
+    return round(sum(kind.bytes for kind in found.kinds.values()) / 100 / 2**20)
+
+
 def main() -> None:
     figures: dict[str, dict[str, float]] = {"llama_mlp_over_our_layer": {}, "block_scaling_over_bf16": {}}
     for recipe in ("current", "delayed", "rowwise", "block"):
@@ -131,6 +143,7 @@ def main() -> None:
         figures["block_scaling_over_bf16"][name] = round(ratio, 3)
     for recipe in ("current", "block"):
         figures[f"block_ms_{recipe}"] = {name: round(1e3 * time, 2) for name, time in block_seconds(recipe).items()}
+    figures["rollout_mib"] = {"bf16": rollout_mib(lambda f: f), "autocast": rollout_mib(fp8jax.autocast)}
     print(*figures.items(), sep="\n")
     record("fusion", "bytes read from the compiler, and times estimated, for an H100", figures)
 

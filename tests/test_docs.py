@@ -6,9 +6,11 @@ import pkgutil
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 import fp8jax
+from tests.pallas_kernels.backends import on_an_h100
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,6 +29,13 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     for example in EXAMPLE.finditer(text):
         lines_above = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback has the page's line numbers
         exec(compile(lines_above + example[1], str(page), "exec"), namespace)
+
+
+@on_an_h100
+def test_the_readme_estimates_what_a_model_gains():
+    (example,) = re.findall(r"^```py\n(.*?)^```$", text_of(ROOT / "README.md"), re.MULTILINE | re.DOTALL)
+    exec(example, names := {"jax": jax, "jnp": jax.numpy, "fp8jax": fp8jax})
+    assert 1.3 < names["bf16"] / names["fp8"] < 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -75,13 +75,13 @@ def call(
         )
         return list(mapped(more, *operands))
 
-    def retraced(key: Hashable, jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
+    def retraced(key: Hashable, jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
         avals: list = [var.aval for var in open_jaxpr(jaxpr).invars]
         for i in range(-len(avals), 0) if key != "cond_jaxpr" else ():  # A body's inputs are the last of the operands.
             if isinstance(operands[i], jax.Array) and operands[i].dtype != avals[i].dtype:
                 avals[i] = avals[i].update(dtype=operands[i].dtype)
         closed = jax.make_jaxpr(_run, static_argnums=(0, 1))(bodies[key], jaxpr, more, *avals)
-        return closed if hasattr(jaxpr, "consts") else closed.jaxpr
+        return closed
 
     if name == "cond":
         branches = tuple(retraced(*branch) for branch in enumerate(params["branches"]))
@@ -94,8 +94,8 @@ def call(
     if name == "jit" and leaves:  # The new operands get what a `jit` without options gives its own.
         plain = jax.make_jaxpr(jax.jit(lambda *xs: [-x for x in xs]))(*[0.0] * len(leaves)).eqns[0].params
         changed |= {key: (*plain[key], *params[key]) for key in ("in_shardings", "in_layouts", "donated_invars")}
-    if isinstance(params.get("prevent_cse"), tuple):
-        changed["prevent_cse"] = (False,) * len(leaves) + params["prevent_cse"]
+    if name == "remat2":
+        return _checkpointed(eqn, changed["jaxpr"], leaves, operands)
     return bind(eqn, [*leaves, *operands], **changed)
 
 
@@ -143,21 +143,21 @@ def call_with_state(
         (carried, state), ys = lax.scan(trip, start, inputs, reverse=params["reverse"], unroll=params["unroll"])
         return [*carried, *ys], state
 
-    closed, results = jax.make_jaxpr(lambda operands, state: run(operands, state, 0), return_shape=True)(
-        operands, state
-    )
-    # The equation can hold no constants, so those of an inlined jit become operands too.
-    more, count = [*jax.tree.leaves(state), *map(jnp.asarray, closed.consts)], len(closed.consts)
-    jaxpr = closed.jaxpr
-    if count:
-        jaxpr = jax.make_jaxpr(lambda xs: jax.core.eval_jaxpr(closed.jaxpr, xs[-count:], *xs[:-count]))(
-            [*operands, *more]
-        ).jaxpr
-    barriers = (
-        params["prevent_cse"] if isinstance(params["prevent_cse"], tuple) else (params["prevent_cse"],) * len(operands)
-    )
-    leaves = bind(eqn, [*operands, *more], jaxpr=jaxpr, prevent_cse=barriers + (False,) * len(more))
+    closed, results = jax.make_jaxpr(lambda state, xs: run(xs, state, 0), return_shape=True)(state, operands)
+    leaves = _checkpointed(eqn, closed, jax.tree.leaves(state), operands)
     return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+
+def _checkpointed(eqn: JaxprEqn, closed: Any, more: list[Array], operands: Sequence[Array]) -> list[Array]:
+    """A `checkpoint` around a body of `more` and the operands. It can hold no constants, so those become operands."""
+    jaxpr, count, barriers = closed.jaxpr, len(closed.consts), eqn.params["prevent_cse"]
+    more = [*map(jnp.asarray, closed.consts), *more]
+    if count:
+        hoisted = jax.make_jaxpr(lambda xs: jax.core.eval_jaxpr(closed.jaxpr, xs[:count], *xs[count:]))
+        jaxpr = hoisted([*more[:count], *closed.in_avals]).jaxpr
+    if more and barriers:
+        barriers = (False,) * len(more) + (barriers if isinstance(barriers, tuple) else (True,) * len(operands))
+    return bind(eqn, [*more, *operands], jaxpr=jaxpr, prevent_cse=barriers)
 
 
 def _run(body: Body, jaxpr: Jaxpr | ClosedJaxpr, more: object, *inputs: Array) -> Sequence[Array]:

@@ -232,3 +232,10 @@ def test_vmap_keeps_the_fusion_and_each_example_s_values():
     f, xs = fused(llama, "current"), np.stack([X, 100 * X[::-1] ** 2])
     assert error(jax.vmap(f, (None, 0))(W, xs), np.stack([f(W, x) for x in xs])) < 0.01
     assert len(chains(jax.vmap(f, (None, 0)), W, xs)) >= 3
+
+
+def test_a_shared_cast_with_state_works_under_remat():
+    plain, rematerialized = (fused(model, "delayed") for model in (llama, jax.checkpoint(llama, static_argnums=0)))
+    state = plain.init(W, X)
+    gradients = [jax.jit(jax.grad(lambda w, f=f: f(w, X, fp8_state=state).var()))(W) for f in (plain, rematerialized)]
+    assert max(jax.tree.leaves(jax.tree.map(error, *gradients))) < 0.01
