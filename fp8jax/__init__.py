@@ -28,6 +28,7 @@ from ._quant.recipes import (
     get_recipe,
 )
 from ._quant.state import Health, ScaleState, adapt_state, health, init_state, update_state
+from ._sharding.options import compiler_options
 from ._transforms.accumulate import accumulate
 from ._transforms.autocast import autocast
 from ._transforms.explain import explain
@@ -53,6 +54,7 @@ __all__ = [
     "accumulate",
     "adapt_state",
     "autocast",
+    "compiler_options",
     "conv_general_dilated",
     "dot_general",
     "dot_product_attention",

@@ -20,6 +20,9 @@ class Gpu:
     bandwidth: float | None = None  # of its memory, in bytes a second
 
 
+COLLECTIVE_SMS = 16
+"""What one of NCCL's kernels takes. It shares no SM with another kernel."""
+
 GPUS = {
     "h100": Gpu(
         names="H100(?![ -]NVL)",
@@ -52,7 +55,7 @@ def gpu_of(device_kind: str) -> Gpu | None:
 
 class Rate(NamedTuple):
     value: float
-    unit: str  # "FLOP/s", "B/s", "s", or "" for a ratio
+    unit: str  # "FLOP/s", "B/s", "B/s between GPUs", "s", or "" for a ratio
     measured: bool
     source: str
 

@@ -22,7 +22,7 @@ from .gpus import GPUS
 KIND = "NVIDIA H100 80GB HBM3"
 SM_COUNT = GPUS["h100"].sms
 MEMORY_BYTES = 84_942_979_072
-MAX_DEVICES = 512
+MAX_DEVICES = 4096
 INSTALL = "pip install jax-cuda13-plugin nvidia-cuda-nvcc nvidia-cuda-nvdisasm"
 
 _DEVICES_PER_HOST = 8

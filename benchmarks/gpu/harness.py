@@ -79,7 +79,9 @@ def warm(lowered: Iterable[Any]) -> None:
 def kernels_of(compiled: jax.stages.Compiled) -> dict[str, int]:
     """What the cost model needs of a program, for the report to keep. Empty if that is not all of its time."""
     program = attempt(program_of, compiled.as_text()) if jax.default_backend() == "gpu" else ""
-    return {} if isinstance(program, str) or program.untimed else {str(work): n for work, n in program.launches.items()}
+    if isinstance(program, str) or program.untimed or program.collectives:
+        return {}
+    return {str(work): round(count) for work, count in program.launches.items()}
 
 
 def _lower(contender: Contender) -> jax.stages.Lowered:

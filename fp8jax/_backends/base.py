@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -60,6 +60,10 @@ class Backend(abc.ABC):
 
     interpret: bool = False  # Its kernels run in Pallas's interpreter.
     name: ClassVar[str]
+
+    def beside_collectives(self) -> Self:
+        """This backend for GEMMs that share the GPU with NCCL. Its results are the same."""
+        return self
 
     def why_not(self, request: Request) -> str | None:
         return None

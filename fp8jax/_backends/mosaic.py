@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar, TypedDict
+from typing import ClassVar, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from pallas_kernels.blocks import GROUP_ROWS, PER_TENSOR
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.formula import round_to
+from pallas_kernels.gpus import COLLECTIVE_SMS
 from pallas_kernels.plans import TILE, TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
 from pallas_kernels.prologues import Plain, Prologue
 
@@ -39,7 +40,12 @@ class _Machine(TypedDict):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mosaic(KernelBackend):
+    free_sms: int = 0  # that its GEMMs leave to others
     name: ClassVar[str] = "mosaic"
+
+    def beside_collectives(self) -> Self:
+        """A CTA's tiles are fixed in advance, so one that waited for NCCL's SM would hold up the whole GEMM."""
+        return dataclasses.replace(self, free_sms=COLLECTIVE_SMS)
 
     def why_not_here(self) -> str | None:
         if jax.__version_info__ < (0, 11, 2):
@@ -103,7 +109,8 @@ class Mosaic(KernelBackend):
         if (plan := self._gemm_plan(gemm, None)).tiles == CUBLASLT or gemm.n % TILE:
             return super().gemm_of_rows(gemm, a, b, rows)
         data = self._pad_rows(pad_to_tiles(a.data, 1)), pad_to_tiles(b.data, 1)
-        scales = gemm_scales(gemm.scales, a, rows_of(b, rows))
+        # The barrier keeps XLA from wrapping the kernel in a fusion with the slice of its scales.
+        scales = jax.lax.optimization_barrier(gemm_scales(gemm.scales, a, rows_of(b, rows)))
         return launch(*data, *scales, plan=plan, b_rows=rows, **self._machine)[: gemm.m]
 
     def attention(self, attention: Attention, q: Array, k: QArray, v: QArray, masks: Masks) -> Attended:
@@ -116,7 +123,8 @@ class Mosaic(KernelBackend):
 
     @property
     def _machine(self) -> _Machine:
-        return {"sms": _INTERPRETED_SMS if self.interpret else sm_count(self.device_kind), "interpret": self.interpret}
+        sms = _INTERPRETED_SMS if self.interpret else sm_count(self.device_kind) - self.free_sms
+        return {"sms": sms, "interpret": self.interpret}
 
     def _pad_rows(self, x: Array) -> Array:
         return x if len(x) <= TMA_ROWS else pad_to_tiles(x, 0, tile=TMA_ROWS)

@@ -145,6 +145,8 @@ class GemmEquation(Equation):
         a, b, *more = self._gathered(operands)
         out, k = self._out, self._along_k[0].cols
         over = tuple(axis for axis in split_axes(k.spec) if axis not in flat(k.extra))
+        if backend is not None and (over or any(matrix.gathered_axes for matrix in self.matrices)):
+            backend = backend.beside_collectives()
         dtype = self.dtype
         if self.name == "wgrad" and (over or out.gathered_axes) and dtype.itemsize > 2:
             dtype = jnp.dtype(self.recipe.reduction_dtype or dtype)

@@ -13,14 +13,16 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from pallas_kernels import cost, h100
-from pallas_kernels.gpus import GPUS, rates_of
+from pallas_kernels.gpus import COLLECTIVE_SMS, GPUS, rates_of
 
+from .._gpus.network import GIGABITS
 from .._transforms.table import table_text
 from .._transforms.tracing import is_array
 from .program import program_of
 
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 """With no GPU to tune on, XLA would give every 16-bit GEMM to Triton. On a real GPU it mostly picks cuBLAS."""
+IN_A_NODE, BETWEEN_NODES, CROWDED = "waiting for NVLink", "waiting for the network", "slower beside collectives"
 
 
 class Kind(NamedTuple):
@@ -75,31 +77,43 @@ def estimate(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Estimate:
     """Compiles `fn(*args, **kwargs)` for absent GPUs, runs nothing, and adds up its kernels' times.
 
     Arguments may be arrays, `jax.ShapeDtypeStruct`s or models. If they are sharded over a mesh, that is a mesh of as
-    many GPUs. A jitted `fn` keeps its options, such as donation. `target="h100"`, the default, names the GPU; a
-    `target` that is not a string, or that `fn` has a parameter for, goes to `fn`. It warns of what it cannot time.
+    many GPUs. A jitted `fn` keeps its options, such as donation. `target="h100"`, the default, names the GPU, and
+    `network=400` gives each GPU's Gb/s between nodes of eight. A `target` that is not a string, a `network` that is not
+    a number, and either if `fn` has a parameter for it, go to `fn`. It warns of what it cannot time.
     """
     names_a_gpu = isinstance(kwargs.get("target"), str) and "target" not in inspect.signature(fn).parameters
     target = kwargs.pop("target").strip().lower() if names_a_gpu else "h100"
+    names_a_rate = type(kwargs.get("network")) in (int, float) and "network" not in inspect.signature(fn).parameters
+    if not (gigabits := kwargs.pop("network") if names_a_rate else GIGABITS) > 0:
+        raise ValueError(f"network is each GPU's Gb/s between nodes, such as 400, not {gigabits}.")
     known = [name for name, gpu in GPUS.items() if gpu.bf16_flops]
     if target not in known:
         raise ValueError(f"There are no rates for the target {target!r}. Use one of {', '.join(known)}.")
-    result = estimate_of(_lowered_for(target, fn, args, kwargs).compile(COMPILER_OPTIONS), target)
+    result = estimate_of(_lowered_for(target, fn, args, kwargs).compile(COMPILER_OPTIONS), target, gigabits)
     if result.untimed:
         warnings.warn(f"The estimate is incomplete: {'; '.join(result.untimed)}.", stacklevel=2)
     return result
 
 
-def estimate_of(compiled: jax.stages.Compiled, target: str = "h100") -> Estimate:
-    program, rates = program_of(compiled.as_text() or ""), rates_of(GPUS[target])
+def estimate_of(compiled: jax.stages.Compiled, target: str = "h100", gigabits: float = GIGABITS) -> Estimate:
+    gpu = GPUS[target]
+    rates = rates_of(gpu)
+    program = program_of(compiled.as_text() or "", rates, gigabits)
     totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(4))
     for work, seconds in cost.seconds_by_work(program.launches, rates).items():
         count = program.launches[work]
         totals[work.kind] += count, count * work.flops, count * work.bytes, seconds
+    for collective, count in program.collectives.items():
+        name = IN_A_NODE if collective.nodes == 1 else BETWEEN_NODES
+        totals[name] += count, 0, count * collective.received, program.waits[collective]
+    if program.crowded:
+        totals[CROWDED][-1] = program.crowded * COLLECTIVE_SMS / (gpu.sms or 1)
+    is_measured = {name: rate.measured for name, rate in rates.items()} | {IN_A_NODE: rates["nvlink 8"].measured}
     kinds = {
-        name: Kind(int(launches), float(flops), float(moved), float(seconds), rates[name].measured)
+        name: Kind(round(launches), float(flops), float(moved), float(seconds), is_measured.get(name, False))
         for name, (launches, flops, moved, seconds) in sorted(totals.items(), key=lambda item: -item[1][-1])
     }
-    untimed = tuple(note + f" ({count:,} times)" * (count > 1) for note, count in program.untimed.items())
+    untimed = tuple(note + f" ({count:,.0f} times)" * (count > 1) for note, count in program.untimed.items())
     return Estimate(target=target, kinds=kinds, peak_bytes=peak_bytes(compiled), untimed=untimed)
 
 

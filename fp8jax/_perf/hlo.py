@@ -7,6 +7,8 @@ import math
 import re
 from typing import Any
 
+import numpy as np
+
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)$")
 FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all", "partition-id")
@@ -49,6 +51,22 @@ class Instruction:
         text = self.rest.partition("backend_config=")[2]
         return json.JSONDecoder().raw_decode(text)[0] if text else {}
 
+    @property
+    def first_group(self) -> list[int] | None:
+        """The devices that a collective joins with the first one, or for a permutation its most distant pair."""
+        if pairs := re.search(r"source_target_pairs=\{([\d,{}]*)\}", self.rest):
+            return max(map(_numbers, pairs[1].split("},")), key=lambda pair: abs(pair[0] - pair[1]))
+        groups = self.rest.partition("replica_groups=")[2]
+        if listed := re.match(r"\{\{([\d,]+)\}", groups):
+            return _numbers(listed[1])
+        if counted := re.match(r"\[\d+,(\d+)\]<=(\S+)", groups):
+            return _ids(counted[2])[: int(counted[1])].tolist()
+        if not (mesh := re.match(r"mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{([^}:]*)\}", groups)):
+            return None
+        sizes = {name: int(size) for name, size in re.findall(r"('\w+')=(\d+)", mesh[1])}
+        grid = _ids(mesh[2] or f"[{math.prod(sizes.values())}]").reshape(*sizes.values())
+        return grid[tuple(slice(None if name in mesh[3] else 1) for name in sizes)].ravel().tolist()
+
     def attribute(self, name: str) -> str | None:
         """Its value, without quotes or braces."""
         match = re.search(rf'\b{name}=(?:"([^"]*)"|\{{([^}}]*)\}}|%?([^\s,]+))', self.rest)
@@ -57,6 +75,16 @@ class Instruction:
 
 Body = dict[str, Instruction]
 """The instructions of a computation by name, with its root last."""
+
+
+def _numbers(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", text)))
+
+
+def _ids(text: str) -> np.ndarray:
+    """From XLA's `[2,4]T(1,0)`: the numbers from 0 on in that shape, transposed and flattened."""
+    shape, _, order = map(_numbers, text.partition("T"))
+    return np.arange(math.prod(shape)).reshape(shape).transpose(order or range(len(shape))).ravel()
 
 
 def array_bytes(shapes: str) -> int:

@@ -2,65 +2,122 @@
 
 import collections
 import dataclasses
+import json
 import math
 import re
 
 from pallas_kernels import cost
-from pallas_kernels.cost import Work
+from pallas_kernels.cost import Rates, Work
+from pallas_kernels.gpus import H100_RATES
 
+from .._gpus.network import GIGABITS, Collective
 from . import hlo
 from .hlo import Body, Instruction
 
 _COLLECTIVE = re.compile(r"(ragged-)?all-|reduce-scatter|collective-|send|recv")
+_TIMED = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
 # The time of these does not follow from their bytes.
 _UNKNOWN = ("sort", "fft", "cholesky", "triangular-solve", "ragged-dot", "convolution")
 
 
 @dataclasses.dataclass
 class Program:
-    launches: collections.Counter[Work] = dataclasses.field(default_factory=collections.Counter)
-    untimed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # each with its reason
+    """A count is not whole where a loop's trips are a mean."""
 
-    def add(self, other: "Program", times: int = 1) -> None:
-        for own, added in ((self.launches, other.launches), (self.untimed, other.untimed)):
-            own.update({key: count * times for key, count in added.items()})  # type: ignore[misc]
+    launches: dict[Work, float] = dataclasses.field(default_factory=collections.Counter)
+    untimed: dict[str, float] = dataclasses.field(default_factory=collections.Counter)  # each with its reason
+    collectives: dict[Collective, float] = dataclasses.field(default_factory=collections.Counter)
+    waits: dict[Collective, float] = dataclasses.field(default_factory=collections.Counter)  # in seconds
+    crowded: float = 0  # the seconds in which a collective takes SMs from a kernel that left it none
+
+    def add(self, other: "Program", times: float = 1) -> None:
+        for field in ("launches", "untimed", "collectives", "waits"):
+            getattr(self, field).update({key: count * times for key, count in getattr(other, field).items()})
+        self.crowded += other.crowded * times
 
 
-def program_of(text: str) -> Program:
-    """From `compiled.as_text()`."""
-    return _computation("", hlo.computations(text))
+def program_of(text: str, rates: Rates = H100_RATES, gigabits: float = GIGABITS) -> Program:
+    """From `compiled.as_text()`, whose instructions stand in the order in which they start."""
+    return _Timeline(hlo.computations(text), rates, gigabits).run("")
 
 
-def _computation(name: str, bodies: dict[str, Body]) -> Program:
-    program, body = Program(), bodies[name]
-    for instruction in body.values():
-        opcode, called = instruction.opcode, instruction.attribute("calls") or instruction.attribute("to_apply")
-        if opcode in hlo.FREE or opcode.endswith(("-done", "-update")):
-            continue
+class _Timeline:
+    """One computation. Its kernels run in turn, and so do its collectives, beside the kernels."""
+
+    def __init__(self, bodies: dict[str, Body], rates: Rates, gigabits: float) -> None:
+        self._bodies, self._rates, self._gigabits = bodies, rates, gigabits
+        self._program, self._now, self._wire_is_free = Program(), 0.0, 0.0
+        self._running: dict[str, tuple[Collective, float]] = {}  # by the instruction that started each, with its end
+
+    def run(self, name: str) -> Program:
+        body = self._bodies[name]
+        for instruction in body.values():
+            if instruction.opcode.endswith("-done"):
+                self._wait(instruction.operands[0])
+            elif not (instruction.opcode in hlo.FREE or instruction.opcode.endswith("-update")):
+                self._start(instruction, body)
+        return self._program
+
+    def _start(self, instruction: Instruction, body: Body) -> None:
+        opcode, called = instruction.opcode.removesuffix("-start"), instruction.attribute("calls")
+        inner = self._bodies[called or ""] if opcode in ("async", "fusion") else {}
+        program, notes = Program(), self._program.untimed
         if _COLLECTIVE.match(opcode):
-            program.untimed[f"{opcode.removesuffix('-start')}, a collective, counts as hidden"] += 1
+            self._send(instruction, instruction, body)
+        elif wrapped := [each for each in inner.values() if _COLLECTIVE.match(each.opcode)]:
+            self._send(instruction, wrapped[0], inner)
         elif opcode == "while":
-            trips = instruction.config.get("known_trip_count", {}).get("n")
+            stated = re.findall(r"trips\[([\d.]+)\]\)*/while$", _source(instruction))
+            trips = instruction.config.get("known_trip_count", {}).get("n", next(iter(stated), None))
             if trips is None:
-                program.untimed[f"the loop {_source(instruction)} has no fixed length, and counts one trip"] += 1
+                notes[f"the loop {_source(instruction)} has no fixed length, and counts one trip"] += 1
             for part in ("condition", "body"):
-                program.add(_computation(instruction.attribute(part) or "", bodies), int(trips or 1))
+                program.add(self._inner(instruction.attribute(part)), json.loads(str(trips or 1)))
         elif opcode == "conditional":
             keys = ("branch_computations", "true_computation", "false_computation")
             names = re.findall(r"[\w.-]+", " ".join(instruction.attribute(key) or "" for key in keys))
-            branches = [_computation(name, bodies) for name in names]
-            program.add(max(branches, key=lambda branch: cost.total_seconds(branch.launches)))
-            program.untimed[f"the branch {_source(instruction)} counts as its slowest case"] += 1
-        elif opcode in ("call", "async-start"):
-            program.add(_computation(called or "", bodies))
-        elif opcode.removesuffix("-start") == "fusion" and _holds(bodies[called or ""], "custom-call"):
-            # A library's call, which reads and writes slices of its buffers in place.
-            fused = bodies[called or ""]
-            for inner in _holds(fused, "custom-call"):
-                _add_kernel(program, inner, fused, bodies)
+            program = max(map(self._inner, names), key=lambda branch: cost.total_seconds(branch.launches))
+            notes[f"the branch {_source(instruction)} counts as its slowest case"] += 1
+        elif opcode in ("call", "async"):
+            program = self._inner(called or instruction.attribute("to_apply"))
+        elif calls := _holds(inner, "custom-call"):  # A library's call, which works on slices of its buffers in place.
+            for call in calls:
+                _add_kernel(program, call, inner, self._bodies)
         else:
-            _add_kernel(program, dataclasses.replace(instruction, opcode=opcode.removesuffix("-start")), body, bodies)
-    return program
+            _add_kernel(program, dataclasses.replace(instruction, opcode=opcode), body, self._bodies)
+        self._compute(program, leaves_room=instruction.label.startswith("fp8_gemm"))
+
+    def _inner(self, name: str | None) -> Program:
+        return _Timeline(self._bodies, self._rates, self._gigabits).run(name or "")
+
+    def _compute(self, program: Program, leaves_room: bool) -> None:
+        seconds = sum(count * work.seconds(self._rates) for work, count in program.launches.items())
+        own = sum(count * each.seconds(self._rates, self._gigabits) for each, count in program.collectives.items())
+        if self._wire_is_free > self._now:  # A loop's own collectives queue behind those that are running.
+            self._running = {name: (each, end + own) for name, (each, end) in self._running.items()}
+            self._program.crowded += 0 if leaves_room else min(seconds, self._wire_is_free - self._now)
+            self._wire_is_free += own
+        self._now += seconds + sum(program.waits.values())
+        self._program.add(program)
+
+    def _send(self, start: Instruction, instruction: Instruction, body: Body) -> None:
+        kind, devices = instruction.opcode.removesuffix("-start"), instruction.first_group
+        if kind not in _TIMED or not devices:
+            self._program.untimed[f"{kind}, a collective, counts as hidden"] += 1
+            return
+        size = sum(body[name].nbytes for name in instruction.operands) * (len(devices) if kind == "all-gather" else 1)
+        collective = Collective.among(kind, size, devices)
+        self._wire_is_free = max(self._wire_is_free, self._now) + collective.seconds(self._rates, self._gigabits)
+        self._running[start.name] = collective, self._wire_is_free
+        self._program.collectives[collective] += 1
+        if not start.opcode.endswith("-start") or '"is_sync":true' in start.rest:
+            self._wait(start.name)
+
+    def _wait(self, name: str) -> None:
+        if name in self._running:
+            collective, end = self._running.pop(name)
+            self._program.waits[collective] += max(0, end - self._now)
+            self._now = max(self._now, end)
 
 
 def _holds(body: Body, *opcodes: str) -> list[Instruction]:

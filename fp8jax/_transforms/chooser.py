@@ -91,8 +91,7 @@ class Chooser:
         reached = {path for site in self.matmuls for origin in site.visit.inputs[:2] for path in origin.paths}
         scopes = {site.scope for site in self.matmuls if site.scope} if self.selection.scoped else ()
         self.selection.check(sorted(reached) + sorted(scopes), {path for of in self.top.inputs for path in of.paths})
-        has_fp8 = self.converted or any(is_ours(visit.eqn) for visit in self.top.all_visits())
-        if not (has_fp8 or self._everything.converted or any(map(self._why_sensitive, self._candidates))):
+        if not (self._has_fp8 or self._everything.converted or any(map(self._why_sensitive, self._candidates))):
             raise ValueError(
                 f"autocast found no matmul to convert in this function ({self._reasons()}). The weights must come in "
                 "through the argument that weights= names, not through a closure."
@@ -108,7 +107,7 @@ class Chooser:
             yield NONE_GAINS
         if self.selection.include is not None:
             return
-        if not self.converted and not self._everything.converted and self._candidates:
+        if not self._has_fp8 and not self._everything.converted and self._candidates:
             yield f"autocast converts nothing in this function ({self._reasons()})."
         missed = collections.Counter(filter(None, map(self._missed, self.matmuls)))
         if missed:
@@ -146,6 +145,10 @@ class Chooser:
         for site, _ in self.conversions:
             for depth, (hop, visit) in enumerate(site.around):
                 yield Site(visit, hop.equation, site.around[:depth])
+
+    @property
+    def _has_fp8(self) -> bool:
+        return bool(self.converted) or any(is_ours(visit.eqn) for visit in self.top.all_visits())
 
     @functools.cached_property
     def _everything(self) -> "Chooser":

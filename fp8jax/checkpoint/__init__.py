@@ -58,6 +58,7 @@ class Checkpoints:
     Args:
         directory: A local or network folder, or a `gs://` address. It is made by the first `save`.
         keep: How many of the newest checkpoints stay. An old one goes only after a new one is complete.
+        keep_every: Checkpoints at multiples of this step are never deleted. With 0, there are none such.
 
     Example:
         with Checkpoints("run/checkpoints") as checkpoints:
@@ -65,12 +66,14 @@ class Checkpoints:
             restored = checkpoints.restore(model, optimizer_state)
     """
 
-    def __init__(self, directory: str | os.PathLike[str], keep: int = 3) -> None:
+    def __init__(self, directory: str | os.PathLike[str], keep: int = 3, keep_every: int = 0) -> None:
         if keep < 1:
             raise ValueError(f"keep must be at least 1, not {keep}.")
+        if keep_every < 0:
+            raise ValueError(f"keep_every must be 0 or more, not {keep_every}.")
         self._folder = folder_at(directory)
         self.directory: Path = self._folder.path
-        self._keep = keep
+        self._keep, self._keep_every = keep, keep_every
         self._writing: Future[None] | None = None
 
     def __enter__(self) -> Self:
@@ -100,7 +103,8 @@ class Checkpoints:
         step = int(step)
         if step < 0 or self._folder.is_taken(step):
             raise CheckpointError(f"Cannot save step {step} in {self.directory}: it is negative, or already there.")
-        if len(newer := [saved for saved in self.steps() if saved > step]) >= self._keep:
+        is_milestone = self._keep_every and step % self._keep_every == 0
+        if len(newer := [saved for saved in self.steps() if saved > step]) >= self._keep and not is_milestone:
             raise CheckpointError(
                 f"Step {step} would be deleted at once: {self.directory} keeps the newest {self._keep}, and holds "
                 f"{newer}. Use another folder, or set those aside."
@@ -119,6 +123,7 @@ class Checkpoints:
         items |= {name: ocp.args.JsonSave(json.loads(json.dumps(note))) for name, note in notes.items()}
         options = ocp.CheckpointManagerOptions(
             max_to_keep=self._keep,
+            keep_period=self._keep_every or None,
             todelete_subdir=TRASH,
             save_root_metadata=False,
             lightweight_initialize=True,

@@ -105,5 +105,5 @@ def test_triton_casts_load_sixteen_bytes_at_a_time(function, arguments):
 def test_device_counts():
     assert len(h100.devices(12)) == 12
     assert h100.mesh((2, 4), ("a", "b")).abstract_mesh.abstract_device.device_kind == h100.KIND
-    with pytest.raises(ValueError, match="1 to 512"):
-        h100.devices(513)
+    with pytest.raises(ValueError, match="1 to 4096"):
+        h100.devices(4097)

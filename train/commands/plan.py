@@ -86,7 +86,7 @@ def _bf16_and_fp8(config: Config) -> dict[str, Config]:
 
 def _fewest_devices(config: Config, capacity: float) -> int:
     """The first power of two that fits, for the axis of size -1; if none does, the largest that divides the work."""
-    sizes = dataclasses.astuple(config.mesh)
+    sizes = tuple(config.mesh.sizes.values())
     best = fixed = max(math.prod(size for size in sizes if size != -1), 1)
     for count in (fixed * 2**power for power in range(20 if -1 in sizes else 0)):
         try:

@@ -63,6 +63,7 @@ class ModelConfig:
     attention: str = one_of("auto", "auto", "cudnn", "xla")
     scan: bool = False
     remat: str = one_of("none", "none", "gemms", "fp8", "full")
+    remat_share: float = within(1.0, 0, 1)
     loss_chunk: int = within(2048, 1)
 
     @property
@@ -83,6 +84,11 @@ class ModelConfig:
         """Whether each norm's gain is stored minus one."""
         return self.block == "gemma3"
 
+    @property
+    def remat_layers(self) -> int:
+        """How many of the first layers `remat` applies to."""
+        return 0 if self.remat == "none" else round(self.remat_share * self.layers)
+
     def slides(self, layer: int) -> bool:
         return self.window is not None and layer not in (self.full_layers or ())
 
@@ -101,7 +107,7 @@ class ModelConfig:
         return tuple(sliding if self.slides(index) else full for index in range(self.layers))
 
 
-EXECUTION_KEYS = tuple(f"model.{name}" for name in ("dtype", "attention", "scan", "remat", "loss_chunk"))
+EXECUTION_KEYS = tuple(f"model.{name}" for name in ("dtype", "attention", "scan", "remat", "remat_share", "loss_chunk"))
 
 
 @dataclass
@@ -161,6 +167,12 @@ class MeshConfig:
     tensor: int = within(1, -1)
     context: int = within(1, 1)
     expert: int = within(1, 1)
+    pipeline: int = within(1, 1)
+    interleave: int = within(1, 1)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: size for axis, size in vars(self).items() if axis != "interleave"}
 
 
 @dataclass
@@ -177,6 +189,7 @@ class DistributedConfig:
 class CheckpointConfig:
     every: int = within(1000, 0)
     keep: int = within(3, 1)
+    keep_every: int = within(0, 0)
     dir: str | None = None
 
 
@@ -278,11 +291,37 @@ def _check_lora(config: Config) -> None:
     clashes = {
         "model.experts": config.model.experts,
         "optim.name=muon": config.optim.name == "muon",
+        "mesh.pipeline": config.mesh.pipeline > 1,
         "precision.fp8_residuals": config.precision.fp8_residuals,
         "precision.smooth_swiglu": config.precision.smooth_swiglu,
     }
     if config.lora.rank and (found := [key for key, is_set in clashes.items() if is_set]):
         raise UserError(f"lora.rank does not go with {', '.join(found)}.")
+
+
+def _check_pipeline(config: Config) -> None:
+    stages, interleave, layers = config.mesh.pipeline, config.mesh.interleave, config.model.layers
+    if stages == 1:
+        if interleave > 1:
+            raise UserError("mesh.interleave needs a pipeline. Set mesh.pipeline.")
+        return
+    if stages > layers:
+        nearest = max(count for count in range(1, layers + 1) if stages % count == 0)
+        raise UserError(
+            f"mesh.pipeline={stages} is more stages than model.layers={layers}. Use mesh.pipeline={nearest}."
+        )
+    if stages * interleave > layers + 2:  # The embedding and the head may each have a chunk to itself.
+        raise UserError(
+            f"mesh.pipeline={stages} × mesh.interleave={interleave} is too many chunks for {layers} layers. "
+            f"Use mesh.interleave={(layers + 2) // stages}."
+        )
+    if config.optim.microbatches < stages:
+        raise UserError(
+            f"optim.microbatches={config.optim.microbatches} cannot fill mesh.pipeline={stages} stages. "
+            f"Use optim.microbatches={stages} or more."
+        )
+    if config.model.remat_layers not in (0, layers):
+        raise UserError("Under mesh.pipeline, model.remat applies to all layers. Leave out model.remat_share.")
 
 
 def check(config: Config) -> None:
@@ -313,6 +352,7 @@ def check(config: Config) -> None:
         raise UserError("model.query_scalar and model.rope_local_theta go with model.block=gemma3.")
     _check_experts(config)
     _check_lora(config)
+    _check_pipeline(config)
     if model.context is not None and config.data.seq_len > model.context:
         raise UserError(f"data.seq_len={config.data.seq_len} is past model.context={model.context}. Change either.")
     if precision.keep_first + precision.keep_last > model.layers:

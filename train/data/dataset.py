@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from ..config import Config
 from ..errors import UserError
-from ..parallel.mesh import TOKENS
+from ..parallel.mesh import tokens_spec
 from .batch import Batch
 from .marks import most_documents
 from .mixture import Mixture
@@ -151,7 +151,8 @@ class Dataset:
                 group, piece = divmod(start // (size := stop - start), pieces)
                 return of(read(group * size, (group + 1) * size))[:, piece * length :][:, :width]
 
-            return jax.make_array_from_callback((data.batch_size * pieces, width), NamedSharding(mesh, TOKENS), shard)
+            sharding = NamedSharding(mesh, tokens_spec(mesh))
+            return jax.make_array_from_callback((data.batch_size * pieces, width), sharding, shard)
 
         tokens = placed(lambda rows: rows.tokens, length + 1)
         is_masked = any(windows.is_masked for windows, _ in parts)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -94,39 +94,45 @@ class Decoder(nnx.Module):
     def hidden(self, tokens: jax.Array, documents: jax.Array | None = None, pieces: int = 1) -> jax.Array:
         return self.normalize(self.apply_layers(self.embed(tokens), documents, pieces)[0])
 
-    def apply_layers(
-        self, x: jax.Array, documents: jax.Array | None, pieces: int, slots: int = 0
-    ) -> tuple[jax.Array, Balance | None]:
-        """The last layer's output, and the `Balance` of the layers that have experts, along a leading axis."""
+    def layer_function(
+        self, documents: jax.Array | None, pieces: int, slots: int, sliding: bool | None, remat: str
+    ) -> Callable[..., tuple[jax.Array, Balance | None]]:
+        """Of `x, (block, flag)`. With `sliding=None` the window differs within a stack, and `flag` says which it is."""
         attend = functools.partial(
             causal_attention, config=self.config, documents=documents, pieces=pieces, slots=slots
         )
 
-        @functools.cache  # Layers share a function, so that remat traces it once.
-        def layer_function(sliding: bool | None) -> Callable[..., tuple[jax.Array, Balance | None]]:
-            """With `sliding=None` the window differs within a stack, and each layer's flag is a traced input."""
+        def apply(x: jax.Array, inputs: tuple[Block, jax.Array | None]) -> tuple[jax.Array, Balance | None]:
+            block, flag = inputs
+            options = {"sliding": flag if sliding is None else sliding, "fp8": getattr(block, ATTENTION, None)}
+            block = jax.tree.map(_keep_layout, block) if self.stacks else block
+            return block.with_balance(x, functools.partial(attend, **options))
 
-            def apply(x: jax.Array, inputs: tuple[Block, jax.Array | None]) -> tuple[jax.Array, Balance | None]:
-                block, flag = inputs
-                options = {"sliding": flag if sliding is None else sliding, "fp8": getattr(block, ATTENTION, None)}
-                block = jax.tree.map(_keep_layout, block) if self.stacks else block
-                return block.with_balance(x, functools.partial(attend, **options))
+        if remat == "none":
+            return apply
+        policy = fp8jax.remat_policy(remat)
+        if remat == "gemms":
+            policy = jax.checkpoint_policies.save_from_both_policies(policy, is_fused_attention)
+        return jax.checkpoint(apply, policy=policy, prevent_cse=not self.config.scan)
 
-            if self.config.remat == "none":
-                return apply
-            policy = fp8jax.remat_policy(self.config.remat)
-            if self.config.remat == "gemms":
-                policy = jax.checkpoint_policies.save_from_both_policies(policy, is_fused_attention)
-            return jax.checkpoint(apply, policy=policy, prevent_cse=not self.config.scan)
+    def apply_layers(
+        self, x: jax.Array, documents: jax.Array | None, pieces: int, slots: int = 0
+    ) -> tuple[jax.Array, Balance | None]:
+        """The last layer's output, and the `Balance` of the layers that have experts, along a leading axis."""
+        # Layers share a function, so that remat traces it once.
+        function = functools.cache(functools.partial(self.layer_function, documents, pieces, slots))
+
+        def remat_of(index: int) -> str:
+            return self.config.remat if index < self.config.remat_layers else "none"
 
         slides, balances = [layer.sliding for layer in self.config.layer_configs], []
         for index, block in enumerate(self.blocks):
-            x, balance = layer_function(slides[index])(x, (block, None))
+            x, balance = function(slides[index], remat_of(index))(x, (block, None))
             balances.append(jax.tree.map(lambda array: array[None], balance))
-        for indices, stack in zip(self.stack_layers, self.stacks, strict=True):
+        for indices, stack in _cut(self, remat_of):
             flags = slides[_slice(indices)]
             sliding, traced = (flags[0], None) if len(set(flags)) == 1 else (None, jnp.array(flags))
-            x, balance = jax.lax.scan(layer_function(sliding), x, (stack, traced))
+            x, balance = jax.lax.scan(function(sliding, remat_of(indices.start)), x, (stack, traced))
             balances.append(balance)
         routed = [balance for balance in balances if balance is not None]
         return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *routed) if routed else None
@@ -147,12 +153,15 @@ class Decoder(nnx.Module):
         self, batch: Batch, z_loss: float, count: ArrayLike | None = None
     ) -> tuple[jax.Array, Balance | None]:
         x, balance = self.apply_layers(self.embed(batch.tokens[:, :-1]), batch.documents, batch.pieces, batch.slots)
-        hidden = self.normalize(x)
-        targets = batch.tokens[:, 1:]
+        return self.loss_of(x, batch, z_loss, count), balance
+
+    def loss_of(self, x: jax.Array, batch: Batch, z_loss: float, count: ArrayLike | None) -> jax.Array:
+        """From the last layer's output."""
+        hidden, targets = self.normalize(x), batch.tokens[:, 1:]
         counted = jnp.ones_like(targets) if batch.counted is None else batch.counted
         shares = counted.astype(jnp.float32) / (batch.count if count is None else count)
         head = dataclasses.replace(self.head_options, z_loss=z_loss)
-        return cross_entropy(hidden, self.output_table, targets, self.config.loss_chunk, shares, head), balance
+        return cross_entropy(hidden, self.output_table, targets, self.config.loss_chunk, shares, head)
 
 
 def _keep_layout(array: jax.Array) -> jax.Array:
@@ -166,6 +175,13 @@ def _slice(indices: range) -> slice:
 
 def _take(stack: Block, index: int | slice) -> Block:
     return jax.tree.map(lambda array: array[index], stack)
+
+
+def _cut(model: Decoder, key: Callable[[int], object]) -> Iterator[tuple[range, Block]]:
+    """The model's stacks, cut wherever two neighbouring layers have different keys, each with its layers."""
+    for indices, stack in zip(model.stack_layers, model.stacks, strict=True):
+        for run in (list(run) for _, run in itertools.groupby(indices, key)):
+            yield range(run[0], run[-1] + 1), _take(stack, slice(run[0] - indices.start, run[-1] + 1 - indices.start))
 
 
 def _parts(with_attention: bool) -> tuple[str, ...]:
@@ -191,28 +207,26 @@ def kept_in_bf16(config: Config) -> frozenset[str]:
     return frozenset(names[:first] + names[len(names) - last :])
 
 
+def bf16_parts(model: Decoder, names: Collection[str], index: int) -> tuple[str, ...]:
+    """The parts of layer `index` that are among `names`."""
+    return tuple(part for part in fp8_parts((*model.blocks, *model.stacks)[0]) if f"blocks/{index}/{part}" in names)
+
+
+def without_fp8(block: Block, parts: Collection[str]) -> Block:
+    """Changes `block` in place."""
+    for projection in map(block.projection, parts):
+        projection.recipe = projection.recipe.without_fp8()
+    return block
+
+
 def with_bf16(model: Decoder, names: Collection[str]) -> Decoder:
     """A copy in which the named projections leave FP8. A stack is cut wherever two neighbouring layers differ."""
-
-    def named_in(index: int) -> tuple[str, ...]:
-        return tuple(part for part in parts if f"blocks/{index}/{part}" in names)
-
-    def without_fp8(block: Block, projections: tuple[str, ...]) -> Block:
-        for projection in map(block.projection, projections):
-            projection.recipe = projection.recipe.without_fp8()
-        return block
-
-    model, parts = nnx.clone(model), fp8_parts((*model.blocks, *model.stacks)[0])
+    parts_of, model = functools.partial(bf16_parts, model, names), nnx.clone(model)
     if HEAD in names:
         model.head_options = dataclasses.replace(model.head_options, recipe=None)
     for index, block in enumerate(model.blocks):
-        without_fp8(block, named_in(index))
-    pieces = []
-    for indices, stack in zip(model.stack_layers, model.stacks, strict=True):
-        for projections, run in itertools.groupby(indices, named_in):
-            offsets = [index - indices.start for index in run]
-            pieces.append(without_fp8(_take(stack, slice(offsets[0], offsets[-1] + 1)), projections))
-    model.stacks = nnx.List(pieces)
+        without_fp8(block, parts_of(index))
+    model.stacks = nnx.List([without_fp8(stack, parts_of(layers.start)) for layers, stack in _cut(model, parts_of)])
     return model
 
 

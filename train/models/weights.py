@@ -14,6 +14,7 @@ import fp8jax
 from ..config import Config
 from ..errors import UserError
 from ..parallel.mesh import abstract_on
+from ..parallel.stages import spread
 from .decoder import Decoder
 
 # Takes a name such as "embedding", "norm", "head" or "blocks/3/qkv/kernel", and gives a NumPy or JAX array in the
@@ -57,7 +58,10 @@ def weight_reader(model: Decoder) -> Reader:
 
 def load_model(config: Config, mesh: Mesh, read: Reader) -> Decoder:
     """The model of `config` with the weights that `read` gives. Each goes to its shards before the next is read."""
-    recipe, template = config.precision.build_recipe(), abstract_model(config, mesh)
+    recipe, template = (
+        config.precision.build_recipe(),
+        abstract_on(mesh, lambda: spread(Decoder(config, jax.random.key(0)))),
+    )
 
     def fetch(name: str, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec) -> jax.Array:
         array, sharding = read(name), NamedSharding(mesh, spec)

@@ -3,18 +3,21 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from ..config import Config
 from ..errors import UserError
 
+Tree = TypeVar("Tree")
+
 FSDP = ("fsdp", "expert")  # The devices that divide the experts also shard every other weight.
 BATCH = ("data", *FSDP)
+STAGES = ("replica", "pipeline")  # Only some meshes have these axes. The model runs inside a `shard_map` over them.
 
 TOKENS = P(BATCH, None)  # [batch, seq]
 RESIDUAL = P(BATCH, "tensor", None)  # [batch, seq, width]: sequence parallelism between the tensor-parallel layers
@@ -31,6 +34,7 @@ class MeshShape:
     tensor: int = 1
     context: int = 1
     expert: int = 1
+    pipeline: int = 1
 
     @property
     def devices(self) -> int:
@@ -60,7 +64,7 @@ def _as_keys(sizes: dict[str, int], separator: str) -> str:
 
 
 def mesh_shape(config: Config, device_count: int) -> MeshShape:
-    sizes = dataclasses.asdict(config.mesh)
+    sizes = config.mesh.sizes
     keys = _as_keys(MeshShape(**sizes).shown(), " ")
     if 0 in sizes.values() or list(sizes.values()).count(-1) > 1:
         raise UserError(f"{keys}: each size must be positive, and at most one may be -1, for the devices left over.")
@@ -104,9 +108,15 @@ def _check_shape(config: Config, shape: MeshShape) -> None:
         )
 
 
-def _explicit_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
-    """Context parallelism has no axis of its own: it groups neighbours along the FSDP axes, as context.py explains."""
+def _explicit_mesh(shape: MeshShape, devices: Sequence[jax.Device], microbatches: int = 1) -> Mesh:
+    """Context parallelism has no axis of its own: it groups neighbours along the FSDP axes, as context.py explains.
+
+    The model adds its gradients over "data" as it makes them. Replicas that can wait until a step's last microbatch
+    lie along "replica" instead, which the model does not know of.
+    """
     sizes = {"data": shape.data, "fsdp": shape.fsdp * shape.context, "expert": shape.expert, "tensor": shape.tensor}
+    if shape.pipeline > 1 or (shape.data > 1 and microbatches > 1):
+        sizes = {"replica": shape.data, "pipeline": shape.pipeline, **sizes, "data": 1}
     # In order of process, so that the tensor axis, which has the most traffic, stays within a host.
     ordered = np.array(sorted(devices, key=lambda device: (device.process_index, device.id)))
     return Mesh(ordered.reshape(*sizes.values()), tuple(sizes), axis_types=(AxisType.Explicit,) * len(sizes))
@@ -122,7 +132,16 @@ def _all_devices() -> list[jax.Device]:
 
 def make_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
     devices = _all_devices() if devices is None else devices
-    return _explicit_mesh(mesh_shape(config, len(devices)), devices)
+    return _explicit_mesh(mesh_shape(config, len(devices)), devices, config.optim.microbatches)
+
+
+def tokens_spec(mesh: Mesh | AbstractMesh) -> P:
+    """Of a step's whole batch."""
+    return P(("replica", *BATCH), None) if "replica" in mesh.shape else TOKENS
+
+
+def over_replicas(batch: Tree) -> Tree:
+    return jax.tree.map(lambda rows: jax.reshard(rows, tokens_spec(jax.sharding.get_abstract_mesh())), batch)
 
 
 def one_device_mesh() -> Mesh:

@@ -70,7 +70,7 @@ class Trainer:
         check_fits(config, mesh_shape(config, self.mesh.size))
         self.folder = RunFolder(config.out_dir, config.checkpoint.dir)
         self.source: RunSource | HuggingFaceSource | None = None
-        self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep)
+        self.checkpoints = Checkpoints(self.folder.checkpoints, config.checkpoint.keep, config.checkpoint.keep_every)
         self.lock = RunLock(self.folder.path, self.folder.checkpoints)
         self.log = RunLog(self.folder.path if hosts.is_first() else None, config.tensorboard)
         self.tracker = Tracker(config, self.folder.path)
@@ -86,7 +86,7 @@ class Trainer:
         self.train_step = functools.cache(
             lambda bf16: make_train_step(config, self.mesh, bf16, self.stage.schedule_start)
         )
-        self.eval_step = functools.cache(lambda bf16: make_eval_step(self.mesh, bf16, config.optim.microbatches))
+        self.eval_step = functools.cache(lambda bf16: make_eval_step(config, self.mesh, bf16))
         self._batches: Any = None
         self._slots = 0
         self._origin: dict[str, Any] = {}
@@ -275,7 +275,8 @@ class Trainer:
         while done < config.steps:
             current = running or self._start(done + 1)
             stopping = stop.poll()
-            saving = stopping or owes_checkpoint or self._is_due(current.step, config.checkpoint.every)
+            periods = config.checkpoint.every, config.checkpoint.keep_every
+            saving = stopping or owes_checkpoint or any(self._is_due(current.step, every) for every in periods)
             # A save or an evaluation needs this step's state, which the next step would consume.
             needs_state = saving or self._is_due(current.step, config.eval_every)
             running = None if needs_state or self.profiler.is_edge(current.step) else self._start(current.step + 1)

@@ -94,5 +94,7 @@ class Display:
             return
         parts = [f"step {row['step']}/{self._steps}", f"loss {row['loss']:.4f}"]
         parts += [f"val_loss {row['val_loss']:.4f}"] if "val_loss" in row else []
-        parts += [f"{row['tokens_per_second']:,.0f} tokens/s"] if row["tokens_per_second"] > 0 else []
-        self.say("  ".join(parts))
+        parts += [f"grad_norm {row['grad_norm']:.3g}", f"lr {row['learning_rate']:.3g}"]
+        if row["tokens_per_second"] > 0:
+            parts += [f"{row['tokens_per_second']:,.0f} tokens/s", f"{row['tflops_per_device']:,.4g} TFLOP/s"]
+        self.say("  ".join([*parts, f"{row['peak_memory_bytes'] / 1e9:.1f} GB"]))

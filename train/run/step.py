@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -28,12 +27,11 @@ from ..models.decoder import (
 )
 from ..models.layers.block import Balance, Block
 from ..models.lora import trained, with_adapters
-from ..models.weights import abstract_model
-from ..parallel.mesh import TOKENS, abstract_on, make_mesh
+from ..models.weights import abstract_model, is_matrix
+from ..parallel.mesh import STAGES, TOKENS, abstract_on, make_mesh, over_replicas, tokens_spec
+from ..parallel.pipeline import pipelined
+from ..parallel.stages import spread
 from .optimizer import learning_rate, make_optimizer
-
-# XLA turns the latency-hiding scheduler on by itself only for some GPUs and some collectives.
-_OVERLAP_FLAG = "xla_gpu_enable_latency_hiding_scheduler"
 
 
 class TrainState(NamedTuple):
@@ -74,33 +72,64 @@ def _start(config: Config, model: Decoder) -> TrainState:
 
 
 def abstract_state(config: Config, mesh: Mesh) -> TrainState:
-    return abstract_on(mesh, lambda: _start(config, with_adapters(config, Decoder(config, jax.random.key(0)))))
+    return abstract_on(mesh, lambda: _start(config, with_adapters(config, spread(Decoder(config, jax.random.key(0))))))
 
 
 def initial_state(config: Config, mesh: Mesh, model: Decoder | None = None) -> TrainState:
     """The state before step 1, around `model` or random weights. Each device makes only its own shards."""
     with jax.set_mesh(mesh):
         if model is None:
-            model = jax.jit(lambda seed: Decoder(config, jax.random.key(seed)))(jnp.uint32(config.seed))
+            model = jax.jit(lambda seed: spread(Decoder(config, jax.random.key(seed))))(jnp.uint32(config.seed))
         if config.lora.rank:
             model = jax.jit(functools.partial(with_adapters, config))(model)
         return jax.jit(functools.partial(_start, config), donate_argnums=0)(model)
 
 
+def _summed_over_replicas(function: Callable[..., Any], model: Decoder, batch: Batch, dtype: Any = None) -> Any:
+    """The sum of `function(model, rows, count)` over the replicas' rows, where `count` is the whole batch's.
+
+    The sums of matrices travel in `dtype`, if one is given.
+    """
+    if "replica" not in jax.sharding.get_abstract_mesh().shape:
+        return function(model, batch, batch.count)
+
+    def summed(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
+        return jax.lax.psum(x.astype(dtype) if dtype and is_matrix(path) else x, "replica").astype(x.dtype)
+
+    @jax.shard_map(
+        in_specs=(jax.P(), jax.P("replica"), jax.P()), out_specs=jax.P(), axis_names=set(STAGES), check_vma=False
+    )
+    def on_replica(*args: Any) -> Any:
+        return jax.tree.map_with_path(summed, function(*args))
+
+    return on_replica(model, over_replicas(batch), jnp.asarray(batch.count))
+
+
 def _loss_and_gradients(config: Config, model: Decoder, batch: Batch, bf16: Collection[str]) -> tuple[Any, Any]:
     """The loss and the blocks' `Balance`, and the gradients of the loss plus the weighted balance loss."""
-    trainable, count = (trained(config), fp8jax.nnx.Scales), config.optim.microbatches
+    if config.mesh.pipeline > 1:
+        return pipelined(config, model, batch, bf16)
+    parts = config.optim.microbatches * jax.sharding.get_abstract_mesh().shape.get("replica", 1)
+    of_replica = functools.partial(_over_microbatches, config, bf16, parts)
+    return _summed_over_replicas(of_replica, model, batch, config.precision.build_recipe().reduction_dtype)
+
+
+def _over_microbatches(
+    config: Config, bf16: Collection[str], parts: int, model: Decoder, batch: Batch, count: jax.Array | int
+) -> tuple[Any, Any]:
+    """The share of `batch` in a step of so many microbatches in all, and so many targets that count."""
+    trainable = trained(config), fp8jax.nnx.Scales
     graph, weights, *fixed = nnx.split(model, trainable, ...)
 
     def cut_by_precision(weights: nnx.State) -> Decoder:
         return with_bf16(nnx.merge(graph, weights, *fixed), bf16)
 
     def objective(model: Decoder, part: Batch) -> tuple[jax.Array, Any]:
-        result = model.loss_and_balance(part, config.optim.z_loss, None if count == 1 else batch.count / count)
-        loss, balance = result if count == 1 else jax.tree.map(lambda x: x / count, result)
+        result = model.loss_and_balance(part, config.optim.z_loss, None if parts == 1 else count / parts)
+        loss, balance = result if parts == 1 else jax.tree.map(lambda x: x / parts, result)
         return loss if balance is None else loss + config.optim.balance_loss * balance.loss.mean(), (loss, balance)
 
-    if count == 1:
+    if parts == 1:
         return jax.grad(lambda of: objective(cut_by_precision(of), batch), has_aux=True)(weights)[::-1]
 
     # Cutting a stack is linear, so its transpose joins the pieces' gradients once, after the loop.
@@ -115,7 +144,8 @@ def _loss_and_gradients(config: Config, model: Decoder, batch: Batch, bf16: Coll
 
         return fp8jax.accumulate(jax.grad(of_pieces, has_aux=True), has_aux=True)(total, pieces)
 
-    gradients, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(pieces, jnp.float32), batch.microbatches(count))
+    zeros, microbatches = optax.tree.zeros_like(pieces, jnp.float32), batch.microbatches(config.optim.microbatches)
+    gradients, losses = jax.lax.scan(accumulate, zeros, microbatches)
     return jax.tree.map(lambda x: x.sum(0), losses), join(optax.tree.cast_like(gradients, pieces))[0]
 
 
@@ -177,17 +207,20 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
         state, grad_norm, health = _updated(config, start, state, loss, gradients, squares)
         return state, StepOutput(loss=loss, grad_norm=grad_norm, learning_rate=rate, health=health, balance=balance)
 
-    is_on_gpus = mesh.size > 1 and mesh.devices.flat[0].platform == "gpu"
-    overlap = {_OVERLAP_FLAG: True} if is_on_gpus and _OVERLAP_FLAG not in os.environ.get("XLA_FLAGS", "") else None
-    return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=overlap)
+    return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=fp8jax.compiler_options(mesh) or None)
 
 
-def make_eval_step(mesh: Mesh, bf16: Collection[str], microbatches: int = 1) -> Any:
+def make_eval_step(config: Config, mesh: Mesh, bf16: Collection[str]) -> Any:
     """The jitted `(model, batch) -> (mean loss, targets that count)`. It changes no scale state."""
 
+    def summed(model: Decoder, batch: Batch, count: jax.Array | int) -> jax.Array:
+        loss = functools.partial(with_bf16(model, bf16).loss, count=count)
+        return jax.lax.map(loss, batch.microbatches(config.optim.microbatches)).sum()
+
     def eval_step(model: Decoder, batch: Batch) -> tuple[jax.Array, Any]:
-        loss = functools.partial(with_bf16(model, bf16).loss, count=batch.count / microbatches)
-        return jax.lax.map(loss, batch.microbatches(microbatches)).mean(), batch.count
+        if config.mesh.pipeline > 1:
+            return pipelined(config, model, batch, bf16, trains=False)[0], batch.count
+        return _summed_over_replicas(summed, model, batch), batch.count
 
     return _jit_on(mesh, eval_step)
 
@@ -196,7 +229,10 @@ def backends(config: Config, mesh: Mesh) -> dict[str, str]:
     """Each backend that the FP8 projections run on, and why. One block's forward pass is traced for it."""
     one_layer = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=1, remat="none"))
     pieces = config.mesh.context
-    shape = (config.data.batch_size * pieces // config.optim.microbatches, config.data.seq_len // pieces)
+    shape = (
+        config.data.batch_size * pieces // config.optim.microbatches // mesh.shape.get("replica", 1),
+        config.data.seq_len // pieces,
+    )
     tokens = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, TOKENS))
     rows = fp8jax.explain(_jit_on(mesh, Decoder.hidden), abstract_model(one_layer, mesh), tokens)
     return {row.backend: row.why for row in rows if row.recipe is not None}
@@ -208,7 +244,7 @@ def abstract_step(config: Config, devices: Sequence[jax.Device]) -> tuple[Any, t
 
     def rows(dtype: Any, extra: int = 0) -> Any:
         shape = (config.data.batch_size * pieces, config.data.seq_len // pieces + extra)
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, TOKENS))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, tokens_spec(mesh)))
 
     masks = {"counted": rows(bool), "documents": rows(jnp.int32)} if masked else {}
     batch = Batch(tokens=rows(jnp.int32, 1), **masks, pieces=pieces)

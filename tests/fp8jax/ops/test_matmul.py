@@ -59,9 +59,10 @@ def test_dot_general_follows_lax(recipe, shapes, dims):
     assert_follows(op, functools.partial(lax.dot_general, dimension_numbers=dims), *shapes)
 
 
-def test_one_scale_covers_all_of_a_batched_tensor():
+def test_each_member_of_a_batch_has_its_own_scale():
     x, w = gaussian(0, 3, 8, 16) * np.float32([1, 7, 50]).reshape(3, 1, 1), gaussian(1, 3, 16, 4)
-    assert error(fp8jax.matmul(x, w), np.matmul(quantize(x).dequantize(), quantize(w).dequantize())) < 1e-6
+    expected = [quantize(a).dequantize() @ quantize(b).dequantize() for a, b in zip(x, w, strict=True)]
+    assert error(fp8jax.matmul(x, w), np.stack(expected)) < 1e-6
 
 
 @pytest.mark.parametrize(

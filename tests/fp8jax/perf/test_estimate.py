@@ -47,8 +47,8 @@ def test_a_layer_on_a_mesh_of_cpus_is_estimated_for_one_of_as_many_gpus():
         y, pull = jax.vjp(lambda layer, x: layer(x), layer, x)
         return pull(y), note
 
-    with pytest.warns(UserWarning, match="all-reduce, a collective"):
-        estimate = fp8jax.estimate(passes, layer, x, note="not an array")
+    estimate = fp8jax.estimate(passes, layer, x, note="not an array")
+    assert estimate.kinds["waiting for NVLink"].bytes == pytest.approx(4 * N * N, rel=0.01)  # the gradient's sum
     assert flops(estimate) == {"fast": 2, "promoted": 1}
     # Each is read once, and written in both orientations. The weight is float32.
     assert estimate.kinds["cast"].bytes == pytest.approx((4 + 6 + 4) * N * N, rel=0.01)
