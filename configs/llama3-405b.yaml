@@ -24,10 +24,14 @@ data:
 optim:
   learning_rate: 8e-5
   warmup_steps: 500
+  microbatches: 32
 
 mesh:
-  fsdp: -1
+  data: -1
+  fsdp: 1
   tensor: 8
+  pipeline: 16
+  interleave: 8
 
 checkpoint:
   every: 500

@@ -12,6 +12,7 @@ model:
   rope_theta: 500000
   scan: true
   remat: full
+  remat_share: 0.875
 
 precision:
   recipe: current

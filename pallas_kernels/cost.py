@@ -78,9 +78,12 @@ def gemm_work(plan: GemmPlan, m: int, k: int, n: int, sms: int, count: int = 1) 
     waves = -(-count * -(-m // tiles.rows) * -(-n // tiles.columns) // sms)
     # Narrow tiles load more for each operation, which costs time once they fill the GPU.
     slowdown = 2 * H100_RATES["narrow tile"].value if tiles.columns <= TILE and waves > 1 else 1
+    kind, flops = blocks.get(plan.scales) or sums_of(plan), 2 * count * m * k * n
+    # Each further round of CTAs is assumed to cost as much as a launch.
+    slowdown *= 1 + (min(plan.rounds, waves) - 1) * H100_RATES["launch"].value * H100_RATES[kind].value / flops
     return Work(
-        kind=blocks.get(plan.scales) or sums_of(plan),
-        flops=2 * count * m * k * n,
+        kind=kind,
+        flops=flops,
         bytes=count * ((m + n) * k + m * n * plan.out_dtype.itemsize),
         efficiency=count * m * n / (waves * sms * tiles.rows * tiles.columns * slowdown),
     )

@@ -19,6 +19,9 @@ TMA_ROWS = 8
 
 FEW_ROWS = 64
 
+SHARED_ROUNDS = 7
+"""For a GEMM beside NCCL. While that holds 16 of 132 SMs, the others get through seven rounds' CTAs in eight."""
+
 BLOCK_1X128: Block = (1, SCALE_BLOCK)
 BLOCK_128X128: Block = (SCALE_BLOCK, SCALE_BLOCK)
 
@@ -63,6 +66,7 @@ class GemmPlan(NamedTuple):
     out_dtype: jnp.dtype
     tiles: Tiles
     grouped_rows: int = 0  # how many of the buffer's rows are expected to be in a group; it serves only estimates
+    rounds: int = 1  # CTAs for each SM, which the GPU starts as SMs come free
 
 
 @dataclasses.dataclass(frozen=True)

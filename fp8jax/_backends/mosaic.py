@@ -11,8 +11,17 @@ from jax import Array
 from pallas_kernels.blocks import GROUP_ROWS, PER_TENSOR
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.formula import round_to
-from pallas_kernels.gpus import COLLECTIVE_SMS
-from pallas_kernels.plans import TILE, TMA_ROWS, CastPlan, CastResults, GemmPlan, GemmScales, Tiles, cast_grid
+from pallas_kernels.plans import (
+    SHARED_ROUNDS,
+    TILE,
+    TMA_ROWS,
+    CastPlan,
+    CastResults,
+    GemmPlan,
+    GemmScales,
+    Tiles,
+    cast_grid,
+)
 from pallas_kernels.prologues import Plain, Prologue
 
 from .._gpus.candidates import CUBLASLT, mosaic_candidates, worth_timing
@@ -40,12 +49,11 @@ class _Machine(TypedDict):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mosaic(KernelBackend):
-    free_sms: int = 0  # that its GEMMs leave to others
+    rounds: int = 1  # of each GEMM's CTAs
     name: ClassVar[str] = "mosaic"
 
     def beside_collectives(self) -> Self:
-        """A CTA's tiles are fixed in advance, so one that waited for NCCL's SM would hold up the whole GEMM."""
-        return dataclasses.replace(self, free_sms=COLLECTIVE_SMS)
+        return dataclasses.replace(self, rounds=SHARED_ROUNDS)
 
     def why_not_here(self) -> str | None:
         if jax.__version_info__ < (0, 11, 2):
@@ -123,8 +131,10 @@ class Mosaic(KernelBackend):
 
     @property
     def _machine(self) -> _Machine:
-        sms = _INTERPRETED_SMS if self.interpret else sm_count(self.device_kind) - self.free_sms
-        return {"sms": sms, "interpret": self.interpret}
+        return {"sms": _INTERPRETED_SMS if self.interpret else sm_count(self.device_kind), "interpret": self.interpret}
+
+    def _gemm_plan(self, gemm: Gemm, tiles: Tiles | None) -> GemmPlan:
+        return super()._gemm_plan(gemm, tiles)._replace(rounds=self.rounds)
 
     def _pad_rows(self, x: Array) -> Array:
         return x if len(x) <= TMA_ROWS else pad_to_tiles(x, 0, tile=TMA_ROWS)

@@ -20,8 +20,10 @@ from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, SCALE_BLOCK, 
 from pallas_kernels.prologues import Chain, Plain, Prologue, parts_of
 
 from .._backends.base import AllReduce, Backend
+from .._backends.xla import Xla
 from .._backends.xla_grouped import tile_groups
 from .._quant import formats, microscaling
+from .._quant.blocks import block_amax
 from .._quant.descriptors import Cast
 from .._quant.operand import Operand
 from .._quant.qarray import QArray, as_bytes
@@ -106,6 +108,9 @@ class CastEquation(Equation):
         if cast.spec.element is not None:
             tensor_amaxes = [functools.partial(self._tensor_amax, cast, inputs.offsets, index) for index in (0, 1)]
             x = microscaling.cast_matrix(cast, inputs.source.value(), tensor_amaxes)
+        elif cast.split_side is not None:  # Such shards are small.
+            scale = self._scales_of_split_blocks(cast, cast.split_side, inputs.source.value())
+            x = Xla(tensor_cores=True).cast(cast, inputs.source, scales=(scale, scale.T))
         elif cast.blocks[0] == PER_TENSOR:
             x = backend.cast(cast, inputs.source, amax=amax, guess=guess, all_reduce=self.all_reduce)
         elif cast.spec.block[1] == WHOLE:
@@ -148,6 +153,15 @@ class CastEquation(Equation):
             all_reduce_max(of_rows, cols.spec, self.is_weight),
             all_reduce_max(of_columns, rows.spec, self.is_weight),
         ]
+
+    def _scales_of_split_blocks(self, cast: Cast, side: int, x: Array) -> Array:
+        """Each row's, or each column's, copy of the scale of its whole block."""
+        axes, block = self.matrices[0][side].extra[0], (cast.spec.block[0], 1)
+        amaxes = block_amax(x.T if side else x, block[::-1], formats.amax)
+        whole = lax.all_gather(amaxes, axes, tiled=True)
+        scales = formats.scale_for(block_amax(whole, block, formats.amax), cast.spec.dtype, pow2=True)
+        own = scales[(lax.axis_index(axes) * len(amaxes) + jnp.arange(len(amaxes))) // block[0]]
+        return own.T if side else own
 
     def _tensor_amax(self, cast: Cast, offsets: Array | None, index: int, of_blocks: Array) -> Array:
         """The amax of each tensor, example or group, laid out as `cast.tensor_blocks[index]`, from finer amaxes."""

@@ -52,6 +52,7 @@ class GemmEquation(Equation):
     epilogue: str | None = None
     cast: CastEquation | None = None  # the one that the epilogue stands in for
     part: int | None = None  # It computes only this entry of the first dimension of the result's columns.
+    has_split_blocks: bool = False  # `b` comes from a cast with a `split_side`.
     is_residual: bool = False  # The backward pass keeps its result.
 
     def __call__(self, a: GemmOperand, b: GemmOperand, batch_rank: int = 0, offsets: Array | None = None) -> Array:
@@ -194,7 +195,11 @@ class GemmEquation(Equation):
         if residual is not None and self.matrices[residual].gathered_axes:
             # Without this tie to the gradient, XLA reuses the forward pass's gather, and keeps all of it until now.
             pair = lax.optimization_barrier(pair)
-        return [*map(gather, pair, self.matrices), *operands[2:]]
+        a, b = map(gather, pair, self.matrices)
+        if self.has_split_blocks:
+            scale = b.scale[:: SCALE_BLOCK // b.block[0], :: SCALE_BLOCK // b.block[1]]
+            b = dataclasses.replace(b, scale=scale, block=(SCALE_BLOCK, SCALE_BLOCK))
+        return [a, b, *operands[2:]]
 
     def _describe(self, a: QArray, b: QArray, m: int, k: int, n: int, dtype: jnp.dtype) -> Gemm:
         groups_along_k = bool(self.groups) and self.name == "wgrad"

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_kernels.blocks import PER_TENSOR
+from pallas_kernels.blocks import PER_TENSOR, SCALE_BLOCK
 from pallas_kernels.epilogues import SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 
 from .._backends.base import Request
@@ -90,6 +90,12 @@ class LinearPlan:
     examples: int = 0  # how many of x's row dimensions come from `vmap`
     groups: int = 0  # on one device
     is_residual: bool = False  # The backward pass keeps y too.
+
+    @property
+    def split_side(self) -> int | None:
+        """The side of `w` whose shards cut its scale blocks, and are gathered."""
+        sides = enumerate(self.layout.w if self.settings.has_square_blocks else ())
+        return next((index for index, side in sides if any(side.extra) and side.size % SCALE_BLOCK), None)
 
     def forward(
         self,
@@ -167,6 +173,7 @@ class LinearPlan:
             examples=0 if tensor == RHS else self.examples,
             grouped=offsets is not None and not spec.delay,  # One history serves all groups, so they share its scale.
             is_gradient=tensor == GRADIENT,
+            split_side=self.split_side if tensor == RHS else None,
         )
         equation = CastEquation(
             matrices=(matrix,), request=self.request, cast=cast, is_weight=tensor == RHS, is_whole=offsets is not None
@@ -237,6 +244,7 @@ class LinearPlan:
             precision=self.settings.precision,
             dtype=self.dtypes[result],
             groups=self.groups,
+            has_split_blocks=is_fp8 and name != "wgrad" and self.split_side is not None,
             is_residual=self.is_residual and name == "forward",
         )
         if epilogue and isinstance(a, QArray) and isinstance(b, QArray):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.blocks import SCALE_BLOCK
+
 from .._backends.base import Request
 from .._backends.select import checked_name
 from .._gpus.target import Target, target_of
@@ -27,6 +29,16 @@ class Settings:
         """The length of a scale block. A shard that is gathered must hold whole blocks."""
         blocks = (quant_spec(self.recipe, tensor).block for tensor in (LHS, RHS))
         return max(1, *map(max, blocks)) if self.recipe.uses_fp8 else 1
+
+    @property
+    def has_square_blocks(self) -> bool:
+        """Whether a weight has 128×128 blocks. Its shards need not hold whole ones."""
+        return self.recipe.uses_fp8 and quant_spec(self.recipe, RHS).block == (SCALE_BLOCK, SCALE_BLOCK)
+
+    @property
+    def blocks(self) -> tuple[int, bool]:
+        """The last two arguments of `lay_out`."""
+        return self.block_size, self.has_square_blocks
 
     def request(self, m: int, k: int, n: int, dtypes: Sequence[jnp.dtype], more: Sequence[QuantSpec] = ()) -> Request:
         """For `[m, k] @ [k, n]` on one device. `more` describes operands that come quantized."""

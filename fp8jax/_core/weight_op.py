@@ -114,7 +114,10 @@ class WeightOp(Op[Arguments, Array, PlanType, Kept]):
 
         states, gain = jax.tree.map(lambda whole: reshard(whole, mesh, ()), (args.states, args.gain))
         pairs = zip(args.weights, plan.linears, strict=True)
-        weights = tuple(laid_out(w, linear.layout.batch, linear.layout.w) for w, linear in pairs)
+        weights = tuple(
+            laid_out(w if linear.split_side is None else w.without_copies(), linear.layout.batch, linear.layout.w)
+            for w, linear in pairs
+        )
         if first.groups:
             x, weights = Operand.of(args.x.value), tuple(map(_cast_in_shards, plan.linears, weights, states))
         else:

@@ -156,7 +156,7 @@ class NormMlp(WeightOp[WeightPlan, tuple[Norm | None, MlpResiduals]]):
         second = Problem(batch=(), m=first.m, k=first.n[1:], n=(Dim(down.shape[1]),))
         # Smoothing scales the weight's rows by this device's channels, so it needs exactly those rows.
         w_spec = ((), spec_of(down)[1]) if self.mlp.smooth else spec_of(down)
-        layout = lay_out(sizes, second, (), w_spec, self.out, self.settings[1].block_size)
+        layout = lay_out(sizes, second, (), w_spec, self.out, *self.settings[1].blocks)
         return self.dense_plan(
             [_after_norm(self, args, first, None), self.plan_linear(args, 1, second, layout)], second
         )
@@ -175,7 +175,7 @@ class NormMlp(WeightOp[WeightPlan, tuple[Norm | None, MlpResiduals]]):
 def _after_norm(op: WeightOp, args: Arguments, problem: Problem, out: Spec | None) -> LinearPlan:
     """The plan for the first weight. The norm needs whole rows of `x`."""
     specs = (*spec_of(args.x.value)[:-1], ()), spec_of(args.weights[0].value), out
-    layout = lay_out(explicit_sizes(mesh_of(args)), problem, *specs, op.settings[0].block_size)
+    layout = lay_out(explicit_sizes(mesh_of(args)), problem, *specs, *op.settings[0].blocks)
     return dataclasses.replace(op.plan_linear(args, 0, problem, layout), is_residual=True)
 
 

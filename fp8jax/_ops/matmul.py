@@ -30,7 +30,7 @@ class Matmul(WeightOp[WeightPlan, Residuals]):
     def plan(self, mesh: AbstractMesh, args: Arguments) -> WeightPlan:
         sizes, x, w = explicit_sizes(mesh), args.x.value, args.weights[0].value
         problem = partition(sizes, dims_of(x), dims_of(w), self.batch_rank, self.k_rank, [self.out])
-        layout = lay_out(sizes, problem, spec_of(x), spec_of(w), self.out, self.settings[0].block_size)
+        layout = lay_out(sizes, problem, spec_of(x), spec_of(w), self.out, *self.settings[0].blocks)
         return self.dense_plan([self.plan_linear(args, 0, problem, layout)], problem)
 
     def forward(self, plan: WeightPlan, args: Arguments, keep: bool) -> tuple[Array, Residuals]:

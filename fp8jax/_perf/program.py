@@ -28,7 +28,7 @@ class Program:
     untimed: dict[str, float] = dataclasses.field(default_factory=collections.Counter)  # each with its reason
     collectives: dict[Collective, float] = dataclasses.field(default_factory=collections.Counter)
     waits: dict[Collective, float] = dataclasses.field(default_factory=collections.Counter)  # in seconds
-    crowded: float = 0  # the seconds in which a collective takes SMs from a kernel that left it none
+    crowded: float = 0  # the seconds in which a collective takes SMs from a kernel
 
     def add(self, other: "Program", times: float = 1) -> None:
         for field in ("launches", "untimed", "collectives", "waits"):
@@ -85,17 +85,17 @@ class _Timeline:
                 _add_kernel(program, call, inner, self._bodies)
         else:
             _add_kernel(program, dataclasses.replace(instruction, opcode=opcode), body, self._bodies)
-        self._compute(program, leaves_room=instruction.label.startswith("fp8_gemm"))
+        self._compute(program)
 
     def _inner(self, name: str | None) -> Program:
         return _Timeline(self._bodies, self._rates, self._gigabits).run(name or "")
 
-    def _compute(self, program: Program, leaves_room: bool) -> None:
+    def _compute(self, program: Program) -> None:
         seconds = sum(count * work.seconds(self._rates) for work, count in program.launches.items())
         own = sum(count * each.seconds(self._rates, self._gigabits) for each, count in program.collectives.items())
         if self._wire_is_free > self._now:  # A loop's own collectives queue behind those that are running.
             self._running = {name: (each, end + own) for name, (each, end) in self._running.items()}
-            self._program.crowded += 0 if leaves_room else min(seconds, self._wire_is_free - self._now)
+            self._program.crowded += min(seconds, self._wire_is_free - self._now)
             self._wire_is_free += own
         self._now += seconds + sum(program.waits.values())
         self._program.add(program)

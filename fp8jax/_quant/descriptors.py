@@ -25,6 +25,7 @@ class Cast:
     sums: bool = False  # Also give the sum of each column, which is a bias's gradient. It takes `columnwise`.
     examples: int = 0  # How many dimensions of the rows come from `vmap`. Each example has its own scale.
     grouped: bool = False  # The rows are in groups, which share no scale.
+    split_side: int | None = None  # Shards cut its square blocks along this side, so each row or column has its scale.
     is_gradient: bool = False  # XLA's elementwise kernels make most gradients, and can find their amax meanwhile.
 
     @property
@@ -37,6 +38,9 @@ class Cast:
     @property
     def blocks(self) -> tuple[Block, Block]:
         """The scale blocks of the rowwise copy, and of the columnwise one."""
+        if self.split_side is not None:
+            fine = (self.spec.block[0], 1) if self.split_side else (1, self.spec.block[1])
+            return fine, fine[::-1]
         if self.grouped and self.spec.block[1] == WHOLE:  # A group's scale is repeated for each of its tiles.
             return PER_ROW, (1, GROUP_ROWS)
         return self.tensor_blocks if self.spec.block == PER_TENSOR else (self.spec.block, self.spec.block)

@@ -183,17 +183,25 @@ def partition(
     return Problem(tuple(free[:batch_rank]), tuple(free[batch_rank:k_start]), tuple(k), tuple(free[k_start:]))
 
 
-def lay_out(sizes: Sizes, problem: Problem, x: Spec, w: Spec, y: Spec | None, block: int) -> Layout:
-    """Stores each array over as much of its given spec as does not split a block of `block` elements."""
+def lay_out(
+    sizes: Sizes, problem: Problem, x: Spec, w: Spec, y: Spec | None, block: int, splits_w: bool = False
+) -> Layout:
+    """Stores each array over as much of its given spec as does not split a block of `block` elements.
 
-    def matrix(rows: Dims, cols: Dims, given: Spec | None, across: Dims) -> Matrix:
+    With `splits_w`, the shards of `w` may split its blocks, if only the first dimension of one side is gathered.
+    """
+
+    def matrix(rows: Dims, cols: Dims, given: Spec | None, across: Dims, block: int = block) -> Matrix:
         given, allowed = (given or ())[len(problem.batch) :], flat([dim.axes for dim in across])
         return Matrix(
             side(sizes, rows, given[: len(rows)], allowed, block), side(sizes, cols, given[len(rows) :], allowed, block)
         )
 
     batch, m, k, n = problem
-    return Layout(tuple(dim.axes for dim in batch), matrix(m, k, x, n), matrix(k, n, w, m), matrix(m, n, y, k))
+    split = matrix(k, n, w, m, 1)
+    is_simple = splits_w and split.gathered_axes in (*split.rows.extra[:1], *split.cols.extra[:1])
+    of_w = split if is_simple else matrix(k, n, w, m)
+    return Layout(tuple(dim.axes for dim in batch), matrix(m, k, x, n), of_w, matrix(m, n, y, k))
 
 
 def unsharded(rows: Sequence[int], cols: Sequence[int]) -> Matrix:

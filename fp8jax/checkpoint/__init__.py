@@ -22,6 +22,7 @@ from . import _migrations as migrations
 from ._arrays import ArrayInfo, Named
 from ._errors import CheckpointError, Damaged, StorageError, cause, is_damage
 from ._folders import TRASH, folder_at
+from ._stored import StoredArray, in_layers
 
 __all__ = ["FORMAT", "CheckpointError", "Checkpoints", "Restored", "StorageError"]
 
@@ -119,7 +120,10 @@ class Checkpoints:
             }
         notes = {name: note for name, note in zip(_NOTES, (data, config, extra), strict=True) if note is not None}
         notes["format"] = {"version": FORMAT, "notes": list(notes), "arrays": index}
-        items: dict[str, Any] = {item: ocp.args.PyTreeSave(leaves) for item, leaves in stored.items() if leaves}
+        chunks = {"weights": jax.tree.map(in_layers, stored["weights"])}
+        items: dict[str, Any] = {
+            item: ocp.args.PyTreeSave(leaves, chunks.get(item)) for item, leaves in stored.items() if leaves
+        }
         items |= {name: ocp.args.JsonSave(json.loads(json.dumps(note))) for name, note in notes.items()}
         options = ocp.CheckpointManagerOptions(
             max_to_keep=self._keep,
@@ -182,12 +186,14 @@ class Checkpoints:
         _barrier("after setting aside")
         return target
 
-    def restore(self, model: Any, optimizer: Any = None, *, step: int | None = None) -> Restored:
+    def restore(self, model: Any, optimizer: Any = None, *, step: int | None = None, lazily: bool = False) -> Restored:
         """The checkpoint of `step`, or else the newest whole one, in the form of the arguments.
 
         The arguments are not changed. Their leaves, arrays or `jax.ShapeDtypeStruct`s, give the dtypes and shardings,
         which need not be those that were saved. Scale state is refitted to the model's history length, started fresh
         or dropped. Weights must match, and so must the optimizer state, which is only read if `optimizer` is given.
+
+        With `lazily`, the weights are checked but not kept. Indexing one reads that part into a NumPy array.
 
         A checkpoint with a missing or wrong file is set aside, once an older one has been read. Any other failure to
         read raises `StorageError`, and changes nothing.
@@ -200,7 +206,7 @@ class Checkpoints:
         damage: dict[int, str] = {}
         for candidate in candidates:
             try:
-                restored = self._restore_or_prove_damage(candidate, model, optimizer)
+                restored = self._restore_or_prove_damage(candidate, model, optimizer, lazily)
             except Damaged as error:
                 damage[candidate] = str(error)  # The error itself would keep the arrays that were read.
                 continue
@@ -213,14 +219,14 @@ class Checkpoints:
             "there is no whole one to use instead. Nothing was changed."
         )
 
-    def _restore_or_prove_damage(self, step: int, model: Any, optimizer: Any) -> Restored:
+    def _restore_or_prove_damage(self, step: int, *wanted: Any) -> Restored:
         """Orbax reports a file that it fails to look up as missing. So check the storage, and read a second time."""
         with contextlib.suppress(Damaged):
-            return self._restore(step, model, optimizer)
+            return self._restore(step, *wanted)
         _on_every_process(_open_every_file, self.directory / str(step))
-        return self._restore(step, model, optimizer)
+        return self._restore(step, *wanted)
 
-    def _restore(self, step: int, model: Any, optimizer: Any) -> Restored:
+    def _restore(self, step: int, model: Any, optimizer: Any, lazily: bool) -> Restored:
         folder, wanted = self.directory / str(step), _split(model, optimizer)
         version, index, notes = _on_every_process(_read_index, folder)
         if optimizer is None:
@@ -236,8 +242,12 @@ class Checkpoints:
         }
         read: dict[str, Named] = {}
         for item, leaves in wanted.items():
-            read[item] = _on_every_process(_read_arrays, folder / item, leaves, index[item])
-            for name, checksum in arrays.checksums(read[item]).items():
+            if lazily and item == "weights":
+                read[item], sums = _on_every_process(_open_arrays, folder / item, index[item])
+            else:
+                read[item] = _on_every_process(_read_arrays, folder / item, leaves, index[item])
+                sums = arrays.checksums(read[item])
+            for name, checksum in sums.items():
                 if checksum != index[item][name].checksum:
                     raise Damaged(f"the checksum of {name} is wrong")
             if version == 1:
@@ -309,6 +319,12 @@ def _read_index(folder: Path) -> tuple[int, dict[str, dict[str, ArrayInfo]], dic
     if not (folder / "scales").exists():
         index["scales"] = {}
     return version, index, {name: reader.restore(folder / name) for name in header["notes"]}
+
+
+def _open_arrays(folder: Path, index: dict[str, ArrayInfo]) -> tuple[Named, dict[str, int]]:
+    """The arrays, and their checksums."""
+    opened = {name: StoredArray.opened(folder, info) for name, info in index.items()}
+    return opened, {name: array.checksum() for name, array in opened.items()}
 
 
 def _read_arrays(folder: Path, wanted: Named, index: dict[str, ArrayInfo]) -> Named:

@@ -78,7 +78,8 @@ def launch_gemm(
     b_rows: range | None = None,
 ) -> Any:
     """The operands and the result have the axes of the scheduler's batch, which come back flattened."""
-    (scales, promote, out_dtype, tiles, _), batch, is_grouped = plan, scheduler.batch, scheduler.table is not None
+    (scales, promote, out_dtype, tiles, *_), batch, is_grouped = plan, scheduler.batch, scheduler.table is not None
+    scheduler = dataclasses.replace(scheduler, rounds=plan.rounds)
     arithmetic, consumers = Arithmetic(interpret), tiles.rows // ROWS
     planned = fusion_of(fused, plan, result.shape[-1], arithmetic)
     is_crowded = scales is GemmScales.BLOCK_1D1D or tiles.mainloop in ("split", "overlapped")

@@ -26,7 +26,10 @@ class Tile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scheduler:
-    """Persistent: a cluster stays on its SMs, and takes every `clusters`-th tile, through the whole batch."""
+    """Persistent: a cluster stays on its SMs, and takes every `clusters`-th tile, through the whole batch.
+
+    With more than one round there are more clusters than fit at once, so SMs that another kernel holds delay little.
+    """
 
     tiles: Tiles
     batch: Batch
@@ -35,6 +38,7 @@ class Scheduler:
     sms: int
     table: Ref = None  # what a grouped scheduler reads on the device
     epilogue_steps: int = 0  # that each tile takes in the pipeline, after those of K
+    rounds: int = 1
 
     @property
     def count(self) -> int:
@@ -42,7 +46,7 @@ class Scheduler:
 
     @property
     def clusters(self) -> int:
-        return min(self.sms // self.tiles.cluster, self.count)
+        return min(self.sms // self.tiles.cluster * self.rounds, self.count)
 
     def for_each_tile(self, body: Callable[[Tile, Any], Any], carry: Any = None) -> tuple[Array, Any]:
         """Runs `carry = body(tile, carry)`. Returns the steps of all its tiles, and the carry."""

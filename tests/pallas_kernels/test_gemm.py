@@ -154,3 +154,12 @@ def test_some_rows_of_b_are_multiplied_where_they_lie(backend):
     a, b, *_ = gemm_arguments(gemm)
     expected = np.asarray(a.dequantize(), np.float64) @ np.asarray(b.dequantize(), np.float64)[128:256].T
     assert error(run(middle, backend, a, b), expected) < 2e-3
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+def test_a_gemm_beside_collectives_gives_the_same_bits(backend):
+    m, n = (4352, 8192) if on_gpu(backend) else (512, 512)
+    gemm = Gemm(m=m, k=128, n=n, dtypes=(E4M3, E4M3), blocks=(PER_TENSOR,) * 2, out_dtype=BF16, promote=False)
+    a, b, *_ = gemm_arguments(gemm)
+    results = (run(lambda of, a, b: of.gemm(gemm, a, b), of, a, b) for of in (backend, backend.beside_collectives()))
+    np.testing.assert_array_equal(*results)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import math
 import shutil
@@ -10,8 +11,9 @@ from typing import Annotated, Any
 import jax
 import typer
 
+from fp8jax._gpus.network import GIGABITS
 from fp8jax._gpus.speedup import gains_from_fp8
-from fp8jax._perf.estimate import COMPILER_OPTIONS, peak_bytes
+from fp8jax._perf.estimate import COMPILER_OPTIONS, estimate_of
 from pallas_kernels.gpus import GPUS, rates_of
 
 from ..config import Config, choice
@@ -19,13 +21,22 @@ from ..config.load import load_config
 from ..errors import UserError
 from ..models.costs import flops_per_token, weight_count
 from ..parallel.mesh import MeshShape, mesh_shape
-from ..run.duration import step_seconds
+from ..run.duration import step_time
 from ..run.footprint import Footprint, device_gemms, largest_batch, serving_memory, training_memory
+from ..run.layouts import fastest_layout, layout_keys
 from .options import ConfigName, Overrides
 
 # The table also has whole families of GPUs, with no figures.
 _MEMORY = {name: gpu.memory_bytes for name, gpu in GPUS.items() if gpu.memory_bytes}
 _BF16_FLOPS = {name: gpu.bf16_flops for name, gpu in GPUS.items() if gpu.bf16_flops}
+_BOUNDS = {
+    "kernels": "kernels",
+    "fsdp": "FSDP's traffic",
+    "tensor": "tensor traffic",
+    "tokens": "moving tokens",
+    "replicas": "replicas' sums",
+    "pipeline": "the pipeline",
+}
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 
 
@@ -40,24 +51,34 @@ def plan(
     utilization: Annotated[
         str | None, typer.Option(help="In place of the cost model: the share of the GPU's BF16 peak that is reached.")
     ] = None,
-    use_compiler: Annotated[bool, typer.Option("--compile", help="Take the peak from XLA's analysis.")] = False,
+    network: Annotated[str, typer.Option(help="Gb/s for each GPU, between nodes of eight.")] = f"{GIGABITS:g}",
+    search: Annotated[bool, typer.Option("--search", help="Find the fastest layout that fits.")] = False,
+    use_compiler: Annotated[bool, typer.Option("--compile", help="Also compile the step, and estimate that.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Memory, batch size, time and cost of a config, in BF16 and in FP8. It needs no GPU."""
     if use_compiler and not shutil.which("nvidia-smi"):  # With no driver, the CUDA plugin loads only if it goes unused.
         jax.config.update("jax_platforms", jax.config.jax_platforms or "cpu")
     gpu = choice("--gpu", gpu, list(_MEMORY))
+    gigabits = _number("--network", network.lower().removesuffix("gb/s"))
+    if gigabits > 1e5:
+        raise UserError(f"--network is in Gb/s for each GPU, as in 400, not {network!r}.")
     columns = _bf16_and_fp8(load_config(config, overrides or ()))
-    fp8 = columns["fp8"]
-    count = devices or _fewest_devices(fp8, _MEMORY[gpu])
-    shape = mesh_shape(fp8, count)
-    report: dict[str, Any] = {"gpu": gpu, "mesh": vars(shape), "weights": weight_count(fp8.model)}
-    if tokens is not None:
-        report["estimate"] = _estimate(fp8, gpu, shape, tokens, price, throughput, utilization)
-    elif price is not None or throughput is not None:
+    count = devices or _fewest_devices(columns["fp8"], _MEMORY[gpu])
+    if search:
+        columns = _bf16_and_fp8(_searched(columns["fp8"], count, gpu, gigabits))
+    fp8, shape = columns["fp8"], mesh_shape(columns["fp8"], count)
+    report: dict[str, Any] = {"gpu": gpu, "mesh": vars(shape), "weights": weight_count(fp8.model), "network": gigabits}
+    report |= {"keys": layout_keys(fp8)} if search else {}
+    if tokens is None and (price is not None or throughput is not None):
         raise UserError("Days and cost need a token count. Add one, as in --tokens 300B.")
     report["gains_from_fp8"] = _gaining_layers(fp8, shape)
-    report |= {name: _column(column, shape, gpu, use_compiler) for name, column in columns.items()}
+    report |= {name: _column(column, shape, gpu, gigabits, use_compiler) for name, column in columns.items()}
+    if tokens is not None:
+        estimate = functools.partial(_estimate, fp8, gpu, shape, tokens, price)
+        report["estimate"] = estimate(report["fp8"]["step_seconds"], throughput, utilization)
+        if throughput is None and utilization is None:
+            report["bf16_estimate"] = estimate(report["bf16"]["step_seconds"], None, None)
     print(json.dumps(report, indent=1) if as_json else _as_text(report, fp8))
 
 
@@ -99,10 +120,24 @@ def _fewest_devices(config: Config, capacity: float) -> int:
     return best
 
 
-def _column(config: Config, shape: MeshShape, gpu: str, use_compiler: bool) -> dict[str, Any]:
+def _searched(config: Config, devices: int, gpu: str, gigabits: float) -> Config:
+    if found := fastest_layout(config, devices, _MEMORY[gpu], rates_of(GPUS[gpu]), gigabits):
+        return found
+    raise UserError(
+        f"No layout of data.batch_size={config.data.batch_size} fits on {devices} × {gpu.upper()}.\n"
+        "Use more --devices, a batch that divides among them, mesh.context, or optim.moments=fp8."
+    )
+
+
+def _column(config: Config, shape: MeshShape, gpu: str, gigabits: float, use_compiler: bool) -> dict[str, Any]:
     column: dict[str, Any] = {part: round(size) for part, size in vars(training_memory(config, shape)).items()}
+    time = step_time(config, shape, rates_of(GPUS[gpu]), gigabits)
+    flops = flops_per_token(config.model, config.data.seq_len) * config.data.batch_size * config.data.seq_len
+    column |= {"step_seconds": sum(time), "step_parts": time._asdict(), "bound": time.bound}
+    column["tflops_per_device"] = flops / shape.devices / sum(time) / 1e12
     if use_compiler:
-        column["compiled_peak"] = peak_bytes(compile_step(config, shape.devices, gpu == "b200"))
+        found = estimate_of(compile_step(config, shape.devices, gpu == "b200"), gpu, gigabits)
+        column |= {"compiled_peak": found.peak_bytes, "compiled_step_seconds": found.seconds}
     served, cache = serving_memory(config.model, config.data.seq_len, fp8=config.precision.recipe != "bf16")
     return column | {
         "fits": column.get("compiled_peak", column["peak"]) <= _MEMORY[gpu],
@@ -122,6 +157,7 @@ def _estimate(
     shape: MeshShape,
     tokens: str,
     price: str | None,
+    step_seconds: float,
     throughput: str | None,
     utilization: str | None,
 ) -> dict[str, Any]:
@@ -129,8 +165,8 @@ def _estimate(
     if throughput is not None:
         rate, basis = _number("--throughput", throughput), "the throughput that you gave"
     elif utilization is None:
-        rate = config.data.batch_size * config.data.seq_len / step_seconds(config, shape, rates_of(GPUS[gpu]))
-        basis = "the cost model" + ", with all communication hidden" * (devices > 1)
+        rate = config.data.batch_size * config.data.seq_len / step_seconds
+        basis = "the cost model"
     else:
         share = _number("--utilization", utilization)
         if share > 2:  # FP8's peak is twice BF16's
@@ -159,9 +195,13 @@ def _as_text(report: dict[str, Any], config: Config) -> str:
         values = report["bf16"][key], report["fp8"][key]
         if key == "fits":
             cells = ["yes" if value else "no" for value in values]
+        elif key == "bound":
+            cells = [_BOUNDS[value] for value in values]
+        elif key.endswith(("seconds", "per_device")):
+            cells = [f"{value:,.4g}" for value in values]
         else:
             cells = [f"{value:,}" if key == "largest_batch" else f"{value / 1e9:,.2f} GB" for value in values]
-        return f"  {label:44}{cells[0]:>12}{cells[1]:>12}"
+        return f"  {label:44}{cells[0]:>16}{cells[1]:>16}"
 
     shape = MeshShape(**report["mesh"])
     optim, narrow = config.optim, [name for name, gains in report["gains_from_fp8"].items() if not gains]
@@ -170,12 +210,21 @@ def _as_text(report: dict[str, Any], config: Config) -> str:
         f"({shape}), {config.data.batch_size} × {config.data.seq_len} tokens a step",
         f"FP8: {config.precision.recipe}, {optim.master_weights} master weights, {optim.moments} moments. "
         "BF16: fp32 master weights and moments.",
-        f"\n{'Training, on each device':46}{'BF16':>12}{'FP8':>12}",
+        f"\n{'Training, on each device':46}{'BF16':>16}{'FP8':>16}",
         *(row(field.name.replace("_", " "), field.name) for field in dataclasses.fields(Footprint)[:-1]),
         row("peak, by formula (parts overlap)", "peak"),
         *([row("peak, read from the compiler", "compiled_peak")] if "compiled_peak" in report["fp8"] else []),
         row(f"fits in {_MEMORY[report['gpu']] / 1e9:.0f} GB", "fits"),
         row("largest batch that fits, by formula", "largest_batch"),
+        f"\nA step, by estimate, at {report['network']:g} Gb/s between nodes",
+        row("seconds, by formula", "step_seconds"),
+        *(
+            [row("seconds, from the compiled step", "compiled_step_seconds")]
+            if "compiled_peak" in report["fp8"]
+            else []
+        ),
+        row("TFLOP/s on each device", "tflops_per_device"),
+        row("bound by", "bound"),
         "\nServing, on all devices together",
         row("weights", "serving_weights"),
         row(f"key-value cache of one {config.data.seq_len}-token sequence", "serving_cache"),
@@ -183,10 +232,13 @@ def _as_text(report: dict[str, Any], config: Config) -> str:
         if narrow
         else "\nEvery layer is wide enough to gain from FP8, by estimate.",
     ]
-    if estimate := report.get("estimate"):
+    for name, estimate in (("Estimate", report.get("estimate")), ("In BF16", report.get("bf16_estimate"))):
+        if estimate is None:
+            continue
         cost = "" if estimate["cost"] is None else f", a cost of {estimate['cost']:,.0f}"
         lines.append(
-            f"Estimate, from {estimate['basis']} ({estimate['tokens_per_second']:,.0f} tokens a second): "
+            f"{name}, from {estimate['basis']} ({estimate['tokens_per_second']:,.0f} tokens a second): "
             f"{estimate['days']:,.1f} days, {estimate['gpu_hours']:,.0f} GPU-hours{cost}."
         )
+    lines += ["\nThe fastest layout that fits, by formula:", report["keys"]] if "keys" in report else []
     return "\n".join(lines)

@@ -73,6 +73,8 @@ class Comparison:
     baseline: Arm
     others: list[Arm]
     threshold: float
+    overrides: Sequence[str] = ()  # the keys that all runs were given
+    tokens: int = 0  # that each run trained on
 
     @property
     def arms(self) -> list[Arm]:
@@ -183,4 +185,6 @@ def run_comparison(
     if len({record["digest"] for record in records} - {None}) > 1:
         raise UserError(f"The runs in {folder} did not all train on the same data. Choose another out_dir.")
     baseline, *others = (Arm(arm, [_read_run(config) for config, _ in plans[arm]]) for arm in plans)
-    return Comparison(Path(name).stem, records[0]["device"], baseline, others, threshold)
+    first, shown = planned[0][0], [key for key in overrides if parse_override(key)[0] != "out_dir"]
+    tokens = first.steps * first.data.batch_size * first.data.seq_len
+    return Comparison(Path(name).stem, records[0]["device"], baseline, others, threshold, shown, tokens)

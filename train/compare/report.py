@@ -9,6 +9,8 @@ from pathlib import Path
 
 import matplotlib
 
+import fp8jax
+
 from ..console import say
 from ..files import replacing
 from ..run.metrics import json_line
@@ -86,6 +88,8 @@ def _page(comparison: Comparison, pictures: dict[str, bytes]) -> str:
         f'<p class="verdict {"pass" if comparison.passed else "fail"}">{escape(verdict(comparison))}</p>',
         f"<p>Seeds {seeds}, on {escape(comparison.device)}. Every recipe starts from the same weights and sees the "
         "same batches. Lines are means over the seeds, and bands their range.</p>",
+        f"<p>{comparison.tokens:,} tokens for each run, with fp8jax {fp8jax.__version__}. "
+        f"Overrides: <code>{escape(' '.join(comparison.overrides) or 'none')}</code></p>",
         _html_table(COLUMNS, (summary_row(comparison, arm) for arm in comparison.arms)),
         *(
             f'<img alt="{name}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
@@ -113,7 +117,8 @@ def _figures(comparison: Comparison) -> dict[str, object]:
         }
         for arm in comparison.arms
     }
-    judged = {"passed": comparison.passed, "threshold": comparison.threshold}
+    judged: dict[str, object] = {"passed": comparison.passed, "threshold": comparison.threshold}
+    judged |= {"overrides": list(comparison.overrides), "tokens": comparison.tokens, "version": fp8jax.__version__}
     return {"format": 1, "config": comparison.title, "device": comparison.device, **judged, "recipes": recipes}
 
 

@@ -324,6 +324,13 @@ def _check_pipeline(config: Config) -> None:
         raise UserError("Under mesh.pipeline, model.remat applies to all layers. Leave out model.remat_share.")
 
 
+def check_layout(config: Config) -> None:
+    """The checks that depend on the mesh."""
+    _check_experts(config)
+    _check_lora(config)
+    _check_pipeline(config)
+
+
 def check(config: Config) -> None:
     """Refuses values that no run can use, and puts names into lower case."""
     for key, section, declared in entries(config):
@@ -350,9 +357,7 @@ def check(config: Config) -> None:
     model.qk_norm |= model.block == "gemma3"
     if model.block != "gemma3" and (model.query_scalar or model.rope_local_theta != ModelConfig.rope_local_theta):
         raise UserError("model.query_scalar and model.rope_local_theta go with model.block=gemma3.")
-    _check_experts(config)
-    _check_lora(config)
-    _check_pipeline(config)
+    check_layout(config)
     if model.context is not None and config.data.seq_len > model.context:
         raise UserError(f"data.seq_len={config.data.seq_len} is past model.context={model.context}. Change either.")
     if precision.keep_first + precision.keep_last > model.layers:

@@ -135,9 +135,9 @@ class Pretrained:
 
     @functools.cached_property
     def restored(self) -> Restored:
-        """A run's newest checkpoint."""
+        """A run's newest checkpoint. Its weights stay in their files until they are read."""
         assert isinstance(self.source, RunSource)
-        return self.source.restore(self.mesh)
+        return self.source.restore(self.mesh, lazily=True)
 
     def layers(self) -> list[str]:
         return [f"blocks/{index}/{name}" for index in range(self.config.layers) for name in PROJECTIONS]

@@ -23,7 +23,7 @@ class LayerCosts:
         self.active_weights = attention + top_k * mlp + router  # Those that each token is multiplied with.
         self.weights = self.kernel_weights + router + norms + model.qkv_width * model.qkv_bias
         # The MLP's rows for each token. A device has room for its neighbours' tokens, in case all choose its experts.
-        self._rows = expert_shards * min(top_k, count // expert_shards) if layer.experts else 1
+        self.rows = expert_shards * min(top_k, count // expert_shards) if layer.experts else 1
 
     def residual_bytes(self, remat: str, size: int, fp8_size: float | None, gate_up_size: float | None) -> float:
         """What the layer keeps of each token for the backward pass.
@@ -34,7 +34,7 @@ class LayerCosts:
             fp8_size: The bytes of an element of a GEMM's quantized input, or None if the layer is not in FP8.
             gate_up_size: The bytes of an element of SwiGLU's input under `fp8_residuals`, or else None.
         """
-        model, hidden, is_stashed = self._model, self._rows * self._layer.mlp_width, gate_up_size is not None
+        model, hidden, is_stashed = self._model, self.rows * self._layer.mlp_width, gate_up_size is not None
         attended, gate_up = model.heads * model.head_width, 2 * hidden * (gate_up_size or size)
         if remat == "full" or (remat == "fp8" and fp8_size is None):
             return size * model.width
@@ -49,12 +49,12 @@ class LayerCosts:
         norm_inputs = model.qkv_width * (model.qk_norm and keeps_all)
         norm_inputs += model.width * (1 + keeps_all) * self._layer.post_norms
         # The gates' gradient needs each expert's output. Without FP8, each expert also keeps its own copy of a token.
-        routed = self._rows * model.width * (1 + (keeps_all and fp8_size is None)) if self._layer.experts else 0
+        routed = self.rows * model.width * (1 + (keeps_all and fp8_size is None)) if self._layer.experts else 0
         return size * (model.width + norm_inputs + routed) + inputs + outputs
 
     def cotangent_width(self, tensor: int) -> float:
         """The elements for each token that the layer's backward pass works on at once."""
-        return self._rows * (3 * self._layer.mlp_width / tensor + self._model.width) + self._model.width
+        return self.rows * (3 * self._layer.mlp_width / tensor + self._model.width) + self._model.width
 
 
 def _total(model: ModelConfig, cost: str) -> int:

@@ -121,7 +121,7 @@ def merged_reader(model: Decoder, kernel_of: Callable[[Projection], ArrayLike] =
     def read(name: str) -> ArrayLike | None:
         kernel = re.fullmatch(r"blocks/(\d+)/(.*)/kernel", name)
         if kernel and int(kernel[1]) < model.config.layers and kernel[2] in PROJECTIONS:
-            return kernel_of(model.block_at(int(kernel[1])).projection(kernel[2]))
+            return kernel_of(jax.tree.map(jnp.asarray, model.block_at(int(kernel[1])).projection(kernel[2])))
         return model.input_table if name == "embedding" else plain(name)
 
     return read

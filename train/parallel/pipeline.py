@@ -33,6 +33,9 @@ from .stages import by_layer, to_stages
 
 Tree = TypeVar("Tree")
 
+COMPILER_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 1000}
+"""XLA's scheduler counts the stash again in each nested loop. It would then think memory full, and overlap nothing."""
+
 
 class _Passes:
     """`jax.vjp(function, weights, x)` in two halves. Residuals that follow from the weights alone are made again."""
@@ -127,7 +130,10 @@ class _Stage:
 
     def _backward(self, passes: _Passes, task: Task, index: Array, carry: _Carry) -> _Carry:
         index, optim = task.layers - 1 - index, self.config.optim
-        slot, (residuals, x) = task.first + index, _at(carry.stash, task.stash + index)
+        # With the barrier, XLA reads the stash before a forward pass writes to it, and adds the gradients in place.
+        slot, stash, (residuals, x) = lax.optimization_barrier(
+            (task.first + index, carry.stash, _at(carry.stash, task.stash + index))
+        )
         (weights, fixed), d_balance = self._weights(slot), jax.tree.map(jnp.zeros_like, _at(carry.balance, slot))
         if d_balance is not None:
             share = optim.balance_loss / (self.schedule.layers * optim.microbatches * lax.axis_size("replica"))
@@ -141,7 +147,7 @@ class _Stage:
         usual = functools.partial(passes.backward, weights, fixed, residuals, (carry.dx, d_balance))
         others = (functools.partial(recomputed, kind) for kind in self.kinds[1:])
         d_weights, dx = lax.switch(self.kind_of[slot], [usual, *others])
-        return carry._replace(dx=dx, d_layers=_added(carry.d_layers, slot, d_weights))
+        return carry._replace(dx=dx, stash=stash, d_layers=_added(carry.d_layers, slot, d_weights))
 
     def _loss(self, task: Task, carry: _Carry) -> _Carry:
         def loss(ends: Decoder, x: Array) -> Array:
@@ -253,11 +259,12 @@ def _repeat(trips: Any, usually: np.ndarray, body: Callable[[Array, _Carry], _Ca
 
 
 def _at(tree: Tree, index: Any) -> Tree:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
 
 
 def _put(stacks: Tree, index: Array, tree: Any) -> Tree:
-    return jax.tree.map(lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, index, 0), stacks, tree)
+    put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
+    return jax.tree.map(put, stacks, tree)
 
 
 def _sum(totals: Tree, tree: Any) -> Tree:
@@ -265,7 +272,16 @@ def _sum(totals: Tree, tree: Any) -> Tree:
 
 
 def _added(totals: Tree, index: Array, tree: Any) -> Tree:
-    return _put(totals, index, _sum(_at(totals, index), tree))
+    def add(total: Array, x: Array) -> Array:
+        into = total.at[index]
+        return into.add(
+            x.astype(total.dtype),
+            mode="promise_in_bounds",
+            unique_indices=True,
+            out_sharding=jax.typeof(total).sharding.spec,
+        )
+
+    return jax.tree.map(add, totals, tree)
 
 
 def _zeros(aval: Any, *stack: int) -> Array:

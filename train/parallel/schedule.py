@@ -84,12 +84,14 @@ class Schedule:
     @property
     def stashed_layers(self) -> int:
         """For how many layers a stage has room to keep one microbatch's activations."""
-        forward, _ = self.tasks
-        return int((forward.stash + forward.layers).max())
+        return min(self.microbatches * self.interleave, len(self.chunks) + self.stages) * max(map(len, self.chunks))
 
     @functools.cached_property
     def tasks(self) -> tuple[Task, Task]:
         """The forward and the backward tasks, [stages, ticks]."""
+        return self._tasks(with_stash=True)
+
+    def _tasks(self, with_stash: bool) -> tuple[Task, Task]:
         stages, count, widest = self.stages, len(self.chunks), max(map(len, self.chunks))
         microbatch, chunk = (x.ravel() for x in np.indices((self.microbatches, count)))
         # Microbatches go in groups of one for each stage, so that a stage gets each chunk's input just in time.
@@ -98,7 +100,7 @@ class Schedule:
         stage, sizes = chunk % stages, np.array([len(layers) for layers in self.chunks])
         first = np.array([sum(sizes[index % stages : index : stages]) for index in range(count)])
         stash = np.zeros_like(chunk)
-        for own in (np.flatnonzero(stage == index) for index in range(stages)):
+        for own in (np.flatnonzero(stage == index) for index in range(stages * with_stash)):
             stash[own] = widest * _places(ticks[0][own], ticks[1][own])
         fields = microbatch, first[chunk], sizes[chunk], stash, chunk == 0, chunk == count - 1
         tables = np.zeros((2, len(fields), stages, ticks[1].max() + 1), np.int32)
@@ -106,21 +108,21 @@ class Schedule:
             table[:, stage, tick] = fields
         return Task(*tables[0]), Task(*tables[1])
 
-    def busiest(self, with_backward: bool = True) -> Loads:
-        """[ticks]: the loads of the stage for which the others wait."""
-        forward, backward = self.tasks
+    def busiest(self, with_backward: bool = True, head: float | None = None) -> Loads:
+        """[ticks]: the loads of the stage for which the others wait. `head` is a better figure than the schedule's."""
+        forward, backward = self._tasks(with_stash=False)
         loads = Loads(
             forward.layers, backward.layers * with_backward, forward.is_first, forward.is_last, backward.is_first
         )
-        return Loads(*(load[self._time(loads).argmax(0), np.arange(load.shape[1])] for load in loads))
+        return Loads(*(load[self._time(loads, head).argmax(0), np.arange(load.shape[1])] for load in loads))
 
     @property
     def bubble(self) -> float:
         """The share of a step in which a stage waits, on average."""
         return 1 - self.microbatches * (self.layers + self.head) / self.stages / self._time(self.busiest()).sum()
 
-    def _time(self, loads: Loads) -> np.ndarray:
-        return (loads.forward + 2 * loads.backward) / 3 + self.head * loads.loss
+    def _time(self, loads: Loads, head: float | None = None) -> np.ndarray:
+        return (loads.forward + 2 * loads.backward) / 3 + (head or self.head) * loads.loss
 
 
 def _places(written: np.ndarray, read: np.ndarray) -> np.ndarray:

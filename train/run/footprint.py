@@ -4,19 +4,16 @@ import collections
 import copy
 import dataclasses
 import os
-import resource
-
-import jax
 
 import fp8jax
 from fp8jax._quant.recipes import LHS, block_of
 from pallas_kernels.blocks import WHOLE
 
 from ..config import Config, LayerConfig, ModelConfig
-from ..errors import UserError
 from ..models.costs import LayerCosts, kernel_weights, weight_count
 from ..models.layers.projections import MLP_PROJECTIONS, gemm_shapes
 from ..parallel.mesh import MeshShape
+from ..parallel.schedule import Schedule
 
 _BYTES = {"fp32": 4, "bf16": 2}
 _MOMENT_BYTES = {"fp32": 8, "bf16": 4, "fp8": 2 + 6 / 128}
@@ -48,11 +45,12 @@ def device_gemms(config: Config, shape: MeshShape) -> dict[str, tuple[int, int, 
     return {name: (rows.get(name, tokens), *size) for name, size in sizes.items()}
 
 
-def _layer_counts(config: Config) -> collections.Counter[tuple[LayerConfig, bool]]:
-    """How many layers there are with each config, in FP8 (True) and in BF16 (False)."""
-    precision, layers = config.precision, config.model.layer_configs
+def layer_counts(config: Config) -> collections.Counter[tuple[LayerConfig, bool, str]]:
+    """How many layers there are with each config, in FP8 (True) or in BF16 (False), and under each remat."""
+    precision, model, layers = config.precision, config.model, config.model.layer_configs
     in_fp8 = range(precision.keep_first, len(layers) - precision.keep_last) if precision.recipe != "bf16" else ()
-    return collections.Counter((layer, index in in_fp8) for index, layer in enumerate(layers))
+    remats = [model.remat] * model.remat_layers + ["none"] * (len(layers) - model.remat_layers)
+    return collections.Counter((layer, index in in_fp8, remats[index]) for index, layer in enumerate(layers))
 
 
 def _quantized_bytes(recipe: fp8jax.Recipe) -> float:
@@ -61,7 +59,7 @@ def _quantized_bytes(recipe: fp8jax.Recipe) -> float:
     return 1 if length == WHOLE else 1 + 4 / length
 
 
-def _residuals(config: Config, costs: LayerCosts, fp8: bool, remat: str) -> float:
+def residual_bytes(config: Config, costs: LayerCosts, fp8: bool, remat: str) -> float:
     fp8 &= not config.lora.rank  # The adapters keep their inputs in high precision.
     fp8_size = _quantized_bytes(config.precision.build_recipe()) if fp8 else None
     gate_up_size = _quantized_bytes(fp8jax.BlockScaling()) if fp8 and config.precision.fp8_residuals else None
@@ -71,9 +69,11 @@ def _residuals(config: Config, costs: LayerCosts, fp8: bool, remat: str) -> floa
 def _activations(config: Config, shape: MeshShape) -> float:
     """What all layers keep for the backward pass."""
     per_token = sum(
-        count * _residuals(config, LayerCosts(config.model, layer, shape.expert), fp8, config.model.remat)
-        for (layer, fp8), count in _layer_counts(config).items()
+        count * residual_bytes(config, LayerCosts(config.model, layer, shape.expert), fp8, remat)
+        for (layer, fp8, remat), count in layer_counts(config).items()
     )
+    if shape.pipeline > 1:
+        per_token *= Schedule.of(config).stashed_layers / config.model.layers
     # cuDNN takes the documents' mask as a 16-bit bias over whole sequences.
     mask = 2 * shape.context * config.data.seq_len if config.data.mask_documents else 0
     return device_tokens(config, shape) * (per_token / shape.tensor + mask)
@@ -82,7 +82,7 @@ def _activations(config: Config, shape: MeshShape) -> float:
 def _block_workspace(config: Config, shape: MeshShape, layer: LayerConfig, fp8: bool) -> float:
     """What the backward pass of one layer needs: recomputed activations, cotangents and gathered kernels."""
     costs, itemsize = LayerCosts(config.model, layer, shape.expert), _BYTES[config.model.dtype]
-    recomputed = _residuals(config, costs, fp8, "none") - _residuals(config, costs, fp8, config.model.remat)
+    recomputed = residual_bytes(config, costs, fp8, "none") - residual_bytes(config, costs, fp8, config.model.remat)
     per_token = recomputed / shape.tensor + itemsize * costs.cotangent_width(shape.tensor)
     if config.lora.rank:  # Frozen kernels have no gradient.
         kernels: float = itemsize * costs.kernel_weights
@@ -94,8 +94,8 @@ def _block_workspace(config: Config, shape: MeshShape, layer: LayerConfig, fp8: 
 
 
 def _kernels_in_fp8(config: Config) -> int:
-    counts = _layer_counts(config).items()
-    return sum(count * LayerCosts(config.model, layer).kernel_weights for (layer, fp8), count in counts if fp8)
+    counts = layer_counts(config).items()
+    return sum(count * LayerCosts(config.model, layer).kernel_weights for (layer, fp8, _), count in counts if fp8)
 
 
 def training_memory(config: Config, shape: MeshShape) -> Footprint:
@@ -108,10 +108,12 @@ def training_memory(config: Config, shape: MeshShape) -> Footprint:
     if config.lora.rank:
         return _lora_memory(config, shards, activations, workspace=max(one_block, logits * (4 + itemsize)))
 
-    fp8_copies = 2 if accumulates else model.remat != "full"  # Prepared weights are held in both orientations.
+    fp8_copies = (
+        2 if accumulates else 1 - (model.remat == "full") * model.remat_share
+    )  # Prepared weights are held in both orientations.
     weights = (in_fp8 * fp8_copies + (kernels - in_fp8) * itemsize * (model.remat == "none")) / shards
     table = model.vocab_size * model.width / shape.tensor
-    loss = table * (itemsize + 4) + logits * (4 + itemsize) + 3 * itemsize * tokens * model.width
+    loss = table * (itemsize + 4) + logits * 2 * itemsize + 3 * itemsize * tokens * model.width
     loss += 2 * (table + logits) * (config.precision.head != "bf16")  # FP8 copies, in both orientations
     # The embedding's and the head's gradients are whole until they are scattered.
     table_gradients = 2 * 4 * table * (shape.weight_shards > 1)
@@ -120,6 +122,13 @@ def training_memory(config: Config, shape: MeshShape) -> Footprint:
     master, moments = share * _BYTES[optim.master_weights], share * _MOMENT_BYTES[optim.moments]
     if optim.name == "muon":  # A kernel has one moment, of at least 16 bits.
         moments -= kernels / shards * (_MOMENT_BYTES[optim.moments] - (4 if optim.moments == "fp32" else 2))
+    if shape.pipeline > 1:  # A stage has its layers' copies and totals, and both tables with theirs.
+        own = Schedule.of(config).held.shape[1] / model.layers
+        copies, ends = own * (2 * in_fp8 + 4 * (kernels - in_fp8)) / shards, 4 * share - 4 * kernels / shards
+        stage = {"weights": copies + ends, "gradients": 4 * own * kernels / shards + ends, "activations": activations}
+        spread = shape.pipeline * shape.data
+        stage |= {"master_copy": master / spread, "optimizer": moments / spread, "workspace": max(loss, 2 * one_block)}
+        return Footprint(**stage, peak=sum(stage.values()))
     gradients, accumulator = master, share * 4 * accumulates
     # A scan allocates all gradients before it frees any activation. Unrolled layers trade one for the other.
     backward = weights + activations + gradients if model.scan else max(weights + activations, gradients)
@@ -156,20 +165,6 @@ def _lora_memory(config: Config, shards: int, activations: float, workspace: flo
 
 def host_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def check_fits(config: Config, shape: MeshShape) -> None:
-    """Refuses a run that cannot fit, before it allocates. The formula is an estimate, so a near miss is tried."""
-    devices, needed = jax.local_devices(), training_memory(config, shape)
-    if not (capacity := (devices[0].memory_stats() or {}).get("bytes_limit")):
-        allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
-        capacity = (host_memory() if allowed < 0 else min(allowed, host_memory())) / len(devices)
-    if needed.master_copy + needed.optimizer > capacity or needed.peak > 1.5 * capacity:
-        weights = weight_count(config.model)
-        raise UserError(
-            f"This run of {weights:,} weights needs about {needed.peak / 1e9:,.1f} GB of memory on each device, which "
-            f"has {capacity / 1e9:,.1f}.\nUse a smaller model or batch, or more devices. `fp8jax plan` shows what fits."
-        )
 
 
 def largest_batch(config: Config, shape: MeshShape, capacity: float) -> int:

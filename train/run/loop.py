@@ -25,9 +25,9 @@ from ..models.weights import load_model
 from ..parallel import hosts
 from ..parallel.mesh import make_mesh, mesh_shape
 from .folder import RunFolder
-from .footprint import check_fits
 from .guard import Guard, GuardState, StepResult
 from .inputs import Inputs
+from .layouts import check_fits
 from .lock import RunLock
 from .metrics import SUPERSEDED, RunLog, scalars
 from .packing import packed_slots

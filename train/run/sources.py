@@ -31,13 +31,13 @@ class RunSource:
             return architecture(self.config) | {"data.tokenizer": str(self.folder.tokenizer)}
         return architecture(self.config)
 
-    def restore(self, mesh: "Mesh") -> "Restored":
+    def restore(self, mesh: "Mesh", lazily: bool = False) -> "Restored":
         from fp8jax.checkpoint import CheckpointError, Checkpoints
 
         from ..models.lora import abstract_adapted
 
         try:
-            return Checkpoints(self.folder.checkpoints).restore(abstract_adapted(self.config, mesh))
+            return Checkpoints(self.folder.checkpoints).restore(abstract_adapted(self.config, mesh), lazily=lazily)
         except CheckpointError as error:
             raise UserError(str(error)) from error
 

@@ -29,7 +29,7 @@ from ..models.layers.block import Balance, Block
 from ..models.lora import trained, with_adapters
 from ..models.weights import abstract_model, is_matrix
 from ..parallel.mesh import STAGES, TOKENS, abstract_on, make_mesh, over_replicas, tokens_spec
-from ..parallel.pipeline import pipelined
+from ..parallel.pipeline import COMPILER_OPTIONS, pipelined
 from ..parallel.stages import spread
 from .optimizer import learning_rate, make_optimizer
 
@@ -207,7 +207,9 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
         state, grad_norm, health = _updated(config, start, state, loss, gradients, squares)
         return state, StepOutput(loss=loss, grad_norm=grad_norm, learning_rate=rate, health=health, balance=balance)
 
-    return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=fp8jax.compiler_options(mesh) or None)
+    options: dict[str, Any] = fp8jax.compiler_options(mesh)
+    options |= COMPILER_OPTIONS if options and config.mesh.pipeline > 1 else {}
+    return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=options or None)
 
 
 def make_eval_step(config: Config, mesh: Mesh, bf16: Collection[str]) -> Any:

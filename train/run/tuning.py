@@ -21,7 +21,7 @@ from ..errors import UserError
 from ..files import replacing
 from ..parallel import hosts
 from ..parallel.mesh import mesh_shape
-from .duration import step_seconds
+from .duration import step_time
 from .step import abstract_step
 
 _MOST_SHARE = 0.01  # of the run, that `precision.tune=auto` spends
@@ -78,7 +78,7 @@ def _tune(table: tuning.Table, config: Config, mesh: Mesh, steps: int) -> None:
         if choice == "on":
             say(f"precision.tune=on does nothing here: tuning times kernels on a GPU, not on {device.device_kind}.")
         return
-    budget = _MOST_SHARE * steps * step_seconds(config, mesh_shape(config, mesh.size)) - _TRACING_SECONDS
+    budget = _MOST_SHARE * steps * sum(step_time(config, mesh_shape(config, mesh.size))) - _TRACING_SECONDS
     if choice == "auto" and budget < 0:
         return
     step, arguments = abstract_step(config, list(mesh.devices.flat))

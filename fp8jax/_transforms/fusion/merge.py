@@ -112,11 +112,11 @@ def _that_pay(program: Program, matmuls: list[JaxprEqn], groups: list[list[int]]
         is_gated = is_stack and len({sinks()[index] for index in group}) == 1 and len(sinks()[group[0]]) == 1
         n = sum(widths)
         # Apart, each matmul writes a gradient of the activation, and a gated pair's two casts read the same inputs.
-        apart = [work for width in widths for work in layer_work(recipe, m, k, width, casts_x=False)]
+        apart = [work for width in widths for work in layer_work(recipe, m, k, width, shares=(0, 1, 1))]
         apart.append(Work(kind="xla", bytes=4 * m * k * (len(group) - 1) + 2 * m * n * is_gated))
         # Together, XLA copies what no cast can read in place: the results, their gradients and the weights.
         copied = 8 * m * n * (not is_gated) + 8 * k * n * (not is_stack)
-        together = [*layer_work(recipe, m, k, n, casts_x=False), Work(kind="xla", bytes=copied)]
+        together = [*layer_work(recipe, m, k, n, shares=(0, 1, 1)), Work(kind="xla", bytes=copied)]
         return cost.total_seconds(together) < cost.total_seconds(apart)
 
     with program.eqns[0].ctx.manager:

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import json
+import os
 import resource
 import shutil
 import signal
@@ -303,3 +304,16 @@ def test_state_too_large_for_pinned_memory_is_copied_without_it(tmp_path, monkey
     monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "__init__", lambda *a, **kw: seen.append(kw) or init(*a, **kw))
     saved(tmp_path, weights(0))
     assert {options["enable_pinned_host_transfer"] for options in seen} == {pinned}
+
+
+def test_lazy_weights_are_read_by_the_layer_and_still_checked(tmp_path):
+    weights = {"stack": jnp.arange(3 * 2**19, dtype=jnp.float32).reshape(3, 2**9, -1), "a/b": jnp.ones(3, jnp.bfloat16)}
+    with Checkpoints(tmp_path) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, jax.tree.map(lambda x, step=step: step * x, weights))
+    max((path for path in (tmp_path / "2/weights").rglob("*") if path.is_file()), key=os.path.getsize).unlink()
+    restored = Checkpoints(tmp_path).restore(weights, lazily=True)
+    assert restored.step == 1
+    assert restored.model["stack"].store.chunk_layout.read_chunk.shape[0] == 1
+    np.testing.assert_array_equal(restored.model["stack"][2], weights["stack"][2])
+    np.testing.assert_array_equal(restored.model["a/b"], weights["a/b"])

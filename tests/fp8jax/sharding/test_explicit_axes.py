@@ -125,3 +125,25 @@ def test_a_nan_in_one_shard_reaches_every_device_and_not_the_next_step(kind):
     y, *_, state = run(spoiled, w, dy, fp8jax.init_state(fp8jax.DelayedScaling()))
     assert np.isnan(y).all()
     assert_right(run(x, w, dy, state)[:3], x, w, dy)
+
+
+@pytest.mark.parametrize("prepares", [False, True])
+@pytest.mark.parametrize("spec", [P("fsdp", None), P(None, "fsdp")])
+def test_a_weight_whose_shards_cut_its_blocks_travels_as_fp8_with_one_devices_scales(spec, prepares):
+    x, w, dy = gaussian(0, 512, 384), gaussian(1, 384, 384), gaussian(2, 512, 384)
+    w *= np.float32(1.05) ** np.add.outer(np.arange(384), np.arange(384)).astype(np.float32) ** 0.2
+
+    @jax.jit
+    def passes(x, w, dy):
+        y, pull = jax.vjp(
+            lambda x, w: fp8jax.matmul(x, fp8jax.prepare(w, "block") if prepares else w, recipe="block"), x, w
+        )
+        return y, *pull(dy)
+
+    with jax.set_mesh(explicit_mesh(fsdp=4)):
+        args = jax.device_put((x, w, dy), (P("fsdp"), spec, P("fsdp")))
+        results, text = passes(*args), passes.lower(*args).as_text()
+    gathered = re.findall(r"all_gather.*-> tensor<([\dx]+)x(\w+)>", text)
+    assert {dtype for shape, dtype in gathered if np.prod(list(map(int, shape.split("x")))) > 2048} == {"ui8"}
+    for actual, expected in zip(results, passes(x, w, dy), strict=True):
+        assert error(actual, expected) < 1e-5

@@ -54,7 +54,8 @@ def test_days_and_cost_follow_from_a_throughput(capsys):
 
 def test_the_json_names_the_gpu_and_each_axis(capsys):
     found = report(capsys, "tiny-moe", "mesh.expert=2", "--devices", "8", "--gpu", "H200")
-    assert (found["gpu"], found["mesh"]) == ("h200", {"data": 1, "fsdp": 4, "tensor": 1, "context": 1, "expert": 2})
+    assert found["gpu"] == "h200"
+    assert found["mesh"] == {"data": 1, "fsdp": 4, "tensor": 1, "context": 1, "expert": 2, "pipeline": 1}
 
 
 def test_narrow_layers_are_named(capsys):
@@ -81,3 +82,24 @@ def test_the_cache_is_counted_as_it_is_stored(capsys):
     for name in ("bf16", "fp8"):
         stored = sum(leaf.nbytes for leaf in jax.tree.leaves(empty_cache(model, 1, 64, fp8=name == "fp8")))
         assert found[name]["serving_cache"] == model.layers * stored
+
+
+def test_a_slow_network_bounds_fsdp_and_both_precisions_get_a_cost(capsys):
+    keys = "llama3-70b", "--devices", "64", "--tokens", "1T", "--price", "2"
+    fast, slow = (report(capsys, *keys, "--network", rate) for rate in ("400", "10"))
+    assert (fast["fp8"]["bound"], slow["fp8"]["bound"]) == ("kernels", "fsdp")
+    # Two FP8 gathers and a float32 scatter, of which a node receives seven eighths through eight adapters.
+    assert slow["fp8"]["step_seconds"] > 68e9 * 6 * (7 / 8) / 8 / 1.25e9
+    assert 1.2 < fast["bf16_estimate"]["cost"] / fast["estimate"]["cost"] < 2
+
+
+@pytest.mark.parametrize(("name", "devices"), [("llama3-8b", 8), ("llama3-70b", 64), ("llama3-405b", 512)])
+def test_a_search_gives_keys_to_paste_and_the_shipped_configs_are_its_choices(capsys, name, devices):
+    found, shipped = (report(capsys, name, "--devices", str(devices), *more) for more in (["--search"], []))
+    assert found["fp8"]["fits"]
+    assert found["fp8"] == shipped["fp8"] == report(capsys, name, *found["keys"].split())["fp8"]
+
+
+def test_a_search_says_when_nothing_fits(capsys):
+    status, text = plan(capsys, "llama3-405b", "--devices", "8", "--search")
+    assert (status, "No layout" in text) == (2, True)

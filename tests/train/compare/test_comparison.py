@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import fp8jax
 from fp8jax_train.cli import main
 from fp8jax_train.compare.comparison import Arm, Comparison, Run, parse_recipes, parse_seeds, parse_threshold
 from fp8jax_train.compare.report import write_report
@@ -31,6 +32,10 @@ def test_compare_trains_judges_and_reuses(tmp_path, monkeypatch, capsys):
     page = (tmp_path / "report.html").read_text()
     assert re.findall(r'(?:src|href)="(.{14})', page) == ["data:image/png"] * len(list(tmp_path.glob("*.png")))
     assert (tmp_path / "health.png").exists()
+    stated = json.loads((tmp_path / "report.json").read_text())
+    assert (stated["tokens"], stated["version"]) == (len(fp8) * 8 * 16, fp8jax.__version__)
+    assert "model.width=32" in stated["overrides"]
+    assert all(text in page for text in ("model.width=32", f"{stated['tokens']:,} tokens", fp8jax.__version__))
 
     assert compare("--out", str(tmp_path), "--threshold", "0") == 1
     assert "Fail: not within 0%" in capsys.readouterr().out

@@ -124,7 +124,8 @@ def test_layers_that_the_guard_kept_stay_in_bf16_through_every_command(lora_run,
     shutil.copytree(lora_run, guarded := tmp_path / "run")
     output("export", guarded, "--out", tmp_path / "earlier")
     with opened(str(guarded)) as model, Checkpoints(guarded / "checkpoints") as checkpoints:
-        checkpoints.save(3, model.restored.model, extra={"guard": {"bf16_layers": {"blocks/0/mlp/down": 3}}})
+        weights = model.source.restore(model.mesh).model
+        checkpoints.save(3, weights, extra={"guard": {"bf16_layers": {"blocks/0/mlp/down": 3}}})
     assert "holds something else" in refusal("export", guarded, "--out", tmp_path / "earlier")
 
     output("export", guarded, "--out", tmp_path / "bf16")

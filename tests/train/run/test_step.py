@@ -148,3 +148,15 @@ def test_a_bf16_reduction_sends_no_float32_gradient(recipe):
         )
 
     assert (scattered(), scattered("precision.reduction_dtype=bf16")) == ({"bf16", "f32"}, {"bf16"})
+
+
+def test_remat_of_a_share_of_the_layers_recomputes_only_those():
+    keys = "model.layers=4", "model.scan=true", "model.remat=full"
+    half = *keys, "model.remat_share=0.5"
+    np.testing.assert_allclose(curve(*EXACT, *half, steps=2)[0], curve(*EXACT, *keys, steps=2)[0], rtol=1e-5)
+
+    def forward_gemms(*keys):
+        step, arguments = abstract_step(small.config(*keys), jax.devices("cpu")[:1])
+        return sum(row.trips for row in fp8jax.explain(step, *arguments) if row.recipe)
+
+    assert 2 * forward_gemms(*half) == forward_gemms(*keys) + 4 * 4

@@ -11,7 +11,7 @@ from fp8jax._gpus import tuning
 from fp8jax_train.config.load import load_config
 from fp8jax_train.errors import UserError
 from fp8jax_train.parallel.mesh import MeshShape, make_mesh
-from fp8jax_train.run.duration import step_seconds
+from fp8jax_train.run.duration import step_time
 from fp8jax_train.run.loop import train
 from fp8jax_train.run.tuning import pin_tuning
 from tests.fp8jax.perf import stand_in
@@ -79,7 +79,7 @@ def test_a_run_tunes_past_bad_candidates_and_neither_a_resume_nor_a_second_run_t
 def test_auto_tunes_only_if_that_costs_under_a_percent_of_the_run(tmp_path, monkeypatch, choice, hours, tunes):
     stand_in.pretend_a_gpu(monkeypatch.setattr, stand_in.jobs())
     monkeypatch.setattr(Child, "call", lambda _, function, *arguments: function(*arguments))
-    steps = int(hours * 3600 / step_seconds(small.config(), MeshShape(fsdp=jax.device_count())))
+    steps = int(hours * 3600 / sum(step_time(small.config(), MeshShape(fsdp=jax.device_count()))))
     pin(tmp_path, f"precision.tune={choice}", steps=steps)
     assert tuning.table_for("cpu").tiles == ({GEMM: WINNER} if tunes else {})
 
@@ -106,4 +106,4 @@ def test_two_hosts_use_the_first_ones_choices_and_avoid_what_fails_on_either(tmp
 def test_the_formula_for_a_step_is_near_the_measured_ones(recipe, measured):
     keys = ("model.layers=7", "model.vocab_size=27904", "model.remat=none", "data.batch_size=8", "data.seq_len=4096")
     config = load_config("llama3-8b", [*keys, f"precision.recipe={recipe}", "precision.fast_accumulation=[forward]"])
-    assert step_seconds(config, MeshShape()) == pytest.approx(measured, rel=0.05)
+    assert sum(step_time(config, MeshShape())) == pytest.approx(measured, rel=0.05)
