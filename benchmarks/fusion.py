@@ -48,7 +48,9 @@ def mlp(norm: Callable[..., Array], activation: Callable[[Array], Array], w: Wei
 
 
 def weights(names: str) -> Any:
-    shapes = dict.fromkeys(("gain", "shift", "down_bias"), (D,)) | dict.fromkeys(("gate_bias", "up_bias"), (F,))
+    shapes: dict[str, Any] = dict.fromkeys(("gain", "shift", "down_bias"), (D,)) | dict.fromkeys(
+        ("gate_bias", "up_bias"), (F,)
+    )
     shapes |= {"gate": (D, F), "up": (D, F), "down": (F, D)}
     return {name: jax.ShapeDtypeStruct(shapes[name], jnp.float32) for name in names.split()}
 
@@ -86,8 +88,8 @@ def converted(function: Callable[..., Array], weights: Any, recipe: str) -> tupl
     return lambda both, x: fp8(both[0], x, fp8_state=both[1]), (weights, fp8.init(weights, X))
 
 
-def of_layer(make: Callable[[], nnx.Module]) -> tuple[Callable[..., Array], Any]:
-    graph, state = nnx.split(nnx.eval_shape(make))
+def of_layer(make: Callable[..., nnx.Module], recipe: str) -> tuple[Callable[..., Array], Any]:
+    graph, state = nnx.split(nnx.eval_shape(lambda: make(recipe=recipe, dtype=BF16, rngs=nnx.Rngs(0))))
     return lambda state, x: nnx.merge(graph, state)(x), state
 
 
@@ -134,8 +136,7 @@ def rollout_mib(wrap: Callable[..., Any]) -> int:
 def main() -> None:
     figures: dict[str, dict[str, float]] = {"llama_mlp_over_our_layer": {}, "block_scaling_over_bf16": {}}
     for recipe in ("current", "delayed", "rowwise", "block"):
-        options = {"norm": True, "dtype": BF16, "recipe": recipe}
-        ours = of_layer(lambda options=options: fp8jax.nnx.SwiGLU(D, F, rngs=nnx.Rngs(0), **options))
+        ours = of_layer(functools.partial(fp8jax.nnx.SwiGLU, D, F, norm=True), recipe)
         ratio = bytes_outside_gemms(*converted(*LLAMA, recipe)) / bytes_outside_gemms(*ours)
         figures["llama_mlp_over_our_layer"][recipe] = round(ratio, 3)
     for name, form in OTHERS.items():

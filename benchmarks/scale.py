@@ -15,7 +15,7 @@ from fp8jax_train.commands.plan import compile_step
 from fp8jax_train.config.load import load_config
 from fp8jax_train.models.costs import flops_per_token
 from fp8jax_train.parallel.mesh import mesh_shape
-from fp8jax_train.parallel.schedule import Schedule
+from fp8jax_train.pipeline.schedule import Schedule
 from fp8jax_train.run.duration import step_time
 from fp8jax_train.run.footprint import training_memory
 

@@ -159,7 +159,8 @@ class GemmEquation(Equation):
             rows = range(self.part * out.cols.gathered_size, (self.part + 1) * out.cols.gathered_size)
             b, rows = (rows_of(b, rows), None) if flipped else (b, rows)
         with jax.named_scope(self.name):
-            y = self._product(backend, *((b, a) if flipped else (a, b)), dtype, *more, rows=rows)
+            a, b = (b, a) if flipped else (a, b)
+            y = self._product(backend, a, b, dtype, rows, *more)
         # If a scan both stacks and uses a custom call's result, XLA runs the call a second time to fill the stack.
         if self.is_residual or (self.name == "forward" and backend is not None and backend.name != "xla"):
             y = lax.optimization_barrier(y)
@@ -225,8 +226,8 @@ class GemmEquation(Equation):
         a: GemmOperand,
         b: GemmOperand,
         dtype: jnp.dtype,
+        rows: range | None,
         third: FusedEpilogue | Array | None = None,
-        rows: range | None = None,
     ) -> Product:
         offsets = third[0] if self.groups and isinstance(third, Array) else None
         if self.groups and self.name != "wgrad":
@@ -234,7 +235,7 @@ class GemmEquation(Equation):
         if backend is None or not isinstance(a, QArray) or not isinstance(b, QArray):
             return self._high_precision(a, b, dtype, offsets)  # type: ignore[arg-type]
         if rows is not None:
-            gemm = self._describe(a, b, *a.shape, len(rows), dtype)
+            gemm = self._describe(a, b, a.shape[0], a.shape[1], len(rows), dtype)
             return backend.gemm_of_rows(gemm, from_bytes(a), from_bytes(b), rows)
         epilogue = None if isinstance(third, Array) else third
         if isinstance(epilogue, Accumulate):

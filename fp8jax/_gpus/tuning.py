@@ -141,7 +141,8 @@ def _choose_alike(chosen: list[tuple[str, Table | None]]) -> None:
     before = in_use(kinds[0])
     _chosen[:] = chosen
     table_for.cache_clear()
-    return None if in_use(kinds[0]) == before else jax.clear_caches()
+    if in_use(kinds[0]) != before:
+        jax.clear_caches()
 
 
 def _choose(chosen: list[tuple[str, Table | None]]) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import re
+from typing import Any
 
 from pallas_kernels import cost
 from pallas_kernels.cost import Rates, Work
@@ -20,14 +21,18 @@ _TIMED = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collectiv
 _UNKNOWN = ("sort", "fft", "cholesky", "triangular-solve", "ragged-dot", "convolution")
 
 
+def _counter() -> Any:
+    return collections.Counter()
+
+
 @dataclasses.dataclass
 class Program:
     """A count is not whole where a loop's trips are a mean."""
 
-    launches: dict[Work, float] = dataclasses.field(default_factory=collections.Counter)
-    untimed: dict[str, float] = dataclasses.field(default_factory=collections.Counter)  # each with its reason
-    collectives: dict[Collective, float] = dataclasses.field(default_factory=collections.Counter)
-    waits: dict[Collective, float] = dataclasses.field(default_factory=collections.Counter)  # in seconds
+    launches: dict[Work, float] = dataclasses.field(default_factory=_counter)
+    untimed: dict[str, float] = dataclasses.field(default_factory=_counter)  # each with its reason
+    collectives: dict[Collective, float] = dataclasses.field(default_factory=_counter)
+    waits: dict[Collective, float] = dataclasses.field(default_factory=_counter)  # in seconds
     crowded: float = 0  # the seconds in which a collective takes SMs from a kernel
 
     def add(self, other: "Program", times: float = 1) -> None:

@@ -21,7 +21,7 @@ _NEVER = 2**30
 @launcher
 def gemm(a: Array, b: Array, a_scale: Array, b_scale: Array, *, plan: GemmPlan, interpret: bool) -> Array:
     """`plan.tiles` must divide the result, and be `TILE` wide where there are scales along K."""
-    (m, k), n, (scales, promote, out_dtype, tiles, _) = a.shape, b.shape[0], plan
+    (m, k), n, (scales, promote, out_dtype, tiles, *_) = a.shape, b.shape[0], plan
     down, across = m // TILE, n // tiles.columns
     dot, products = triton_fp8_dot().bind, Products(interpret)
 

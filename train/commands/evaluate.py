@@ -9,7 +9,7 @@ import typer
 from ..config import choice
 from ..console import say
 from ..errors import UserError
-from .options import ALL_RECIPES, Dtype, Model, RunTextField, SeqLen, TokenizerName
+from .options import ALL_RECIPES, Devices, Dtype, Model, RunTextField, SeqLen, TokenizerName
 
 _DEFAULT_RECIPES = ("bf16", "current", "rowwise", "block")
 _RECIPES = f"With commas between them, out of {', '.join(ALL_RECIPES)}. Default: {','.join(_DEFAULT_RECIPES)}; "
@@ -26,6 +26,7 @@ def evaluate(
     dtype: Dtype = "bf16",
     tokenizer: TokenizerName = None,
     text_field: RunTextField = None,
+    devices: Devices = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the table.")] = False,
 ) -> None:
     """Measure loss and perplexity under several recipes, side by side."""
@@ -50,7 +51,7 @@ def evaluate(
         rows: dict[str, dict[str, float | None]] = {}
         losses: dict[str, float] = {}
         for recipe in chosen:
-            blocks = source.blocks(recipe)
+            blocks = source.blocks(recipe, devices)
             loss, size = forward.loss(ends, blocks, sample), kernel_bytes(blocks)
             if not math.isfinite(loss):
                 raise UserError(f"The loss of {model} under {recipe} is {loss}. Its activations overflow.")

@@ -8,7 +8,7 @@ import typer
 
 from ..config import choice
 from ..errors import UserError
-from .options import ALL_RECIPES, Dtype, Model, TokenizerName
+from .options import ALL_RECIPES, Devices, Dtype, Model, TokenizerName
 
 
 def generate(
@@ -26,6 +26,7 @@ def generate(
     kv_cache: Annotated[str, typer.Option(help="bf16, fp8, or none to read the text anew for each token.")] = "bf16",
     dtype: Dtype = "bf16",
     tokenizer: TokenizerName = None,
+    devices: Devices = 1,
 ) -> None:
     """Continue a prompt, with the weights held in FP8."""
     recipe = recipe and choice("--recipe", recipe, ALL_RECIPES)
@@ -51,7 +52,7 @@ def generate(
             raise UserError("The prompt is empty. Give some text to continue.")
         source.check_length(len(tokens), f"The prompt has {len(tokens):,} tokens")
         count = min(max_tokens, source.context + 1 - len(tokens))
-        blocks = source.blocks(recipe or (STORED if source.layout else "rowwise"))
+        blocks = source.blocks(recipe or (STORED if source.layout else "rowwise"), devices)
         reader = Uncached if kv_cache == "none" else Cached
         predict = reader(Forward(source.config, kv_cache == "fp8"), source.ends, blocks, len(tokens) + count - 1)
         sampling = Sampling(temperature, top_k, top_p, seed)

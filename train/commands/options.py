@@ -13,6 +13,7 @@ TokenizerName = Annotated[
     str | None, typer.Option(help="In place of the model's own: bytes, a tokenizer.json, its folder, or a hub name.")
 ]
 Dtype = Annotated[str, typer.Option(help="bf16 or fp32, for everything that is not in FP8.")]
+Devices = Annotated[int, typer.Option(min=1, help="Divide the blocks among so many of this machine's devices.")]
 SeqLen = Annotated[int | None, typer.Option(min=1, help="Tokens in a sequence. Default: a run's own, else 512.")]
 TextField = Annotated[str, typer.Option(help="The field that holds the text in JSON Lines.")]
 RunTextField = Annotated[str | None, typer.Option(help="The field with the text or the chat. Default: a run's own.")]

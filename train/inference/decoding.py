@@ -13,7 +13,7 @@ from ..data.tokenizer import Tokenizer
 from ..models.cache import empty_cache
 from ..models.decoder import Decoder
 from ..models.layers.block import Block
-from .forward import Forward, embed, logits
+from .forward import Forward, embed, logits, mesh_of, moved
 
 _PREFILL_TOKENS = 512  # Attention holds scores for this many tokens of a prompt at a time.
 
@@ -55,17 +55,18 @@ class Cached:
 
     def __init__(self, forward: Forward, ends: Decoder, blocks: Sequence[Block], length: int) -> None:
         self.forward, self.ends, self.blocks, self.seen = forward, ends, blocks, 0
-        self.caches = [empty_cache(forward.config, 1, length, forward.fp8_cache) for _ in blocks]
+        self.caches = [moved(empty_cache(forward.config, 1, length, forward.fp8_cache), mesh_of(x)) for x in blocks]
 
     def __call__(self, tokens: Sequence[int]) -> jax.Array:
         while self.seen < len(tokens):
             new = np.array([tokens[self.seen : self.seen + _PREFILL_TOKENS]], np.int32)
             x, start = embed(self.ends, new), np.int32(self.seen)
             for index, block in enumerate(self.blocks):
-                sliding = self.forward.config.slides(index)
-                x, self.caches[index] = self.forward.through_cached(block, x, self.caches[index], start, sliding)
+                sliding, cache = self.forward.config.slides(index), self.caches[index]
+                with jax.set_mesh(mesh := mesh_of(block)):
+                    x, self.caches[index] = self.forward.through_cached(block, moved(x, mesh), cache, start, sliding)
             self.seen += new.size
-        return _logits_at(self.ends, x, new.size - 1)
+        return _logits_at(self.ends, moved(x, mesh_of(self.ends)), new.size - 1)
 
 
 def continuation(

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from ..config import ModelConfig
 from ..models.cache import Cache, cached_attention, empty_cache
@@ -15,6 +17,8 @@ from ..models.layers.block import Block
 from ..models.layers.vocabulary import cross_entropy
 from ..parallel.mesh import TOKENS
 from .windows import Sample
+
+Tree = TypeVar("Tree")
 
 
 class Forward:
@@ -51,8 +55,9 @@ class Forward:
         """The last block's output, before the norm."""
         x = embed(ends, tokens)
         for index, block in enumerate(blocks):
-            x = self.through(block, x, self.config.slides(index), documents)
-        return x
+            with jax.set_mesh(mesh := mesh_of(block)):
+                x = self.through(block, moved(x, mesh), self.config.slides(index), documents)
+        return moved(x, mesh_of(ends))
 
     def loss(self, ends: Decoder, blocks: Sequence[Block], sample: Sample) -> float:
         """The mean next-token loss, in nats, over the targets that count."""
@@ -61,6 +66,15 @@ class Forward:
             x = self.hidden(ends, blocks, batch.tokens[:, :-1], batch.documents)
             total += float(_summed_loss(ends, x, batch.tokens[:, 1:], batch.counted.astype(np.float32)))
         return total / int(sample.counted.sum())
+
+
+def mesh_of(module: Block | Decoder) -> Mesh:
+    return jax.tree.leaves(module)[0].sharding.mesh
+
+
+def moved(arrays: Tree, mesh: Mesh) -> Tree:
+    """Arrays of one device, on the one device of `mesh`."""
+    return jax.tree.map(lambda x: jax.device_put(x, x.sharding.update(mesh=mesh)), arrays)
 
 
 embed = jax.jit(Decoder.embed)

@@ -42,6 +42,7 @@ from ..models.lora import (
 from ..models.weights import Reader, weight_name, weight_reader
 from ..parallel.mesh import one_device_mesh
 from ..run.sources import RunSource, open_source
+from .forward import moved
 from .windows import Sample, first_windows
 
 STORED = "stored"  # In place of a recipe: an FP8 model as its files have it.
@@ -250,8 +251,10 @@ class Pretrained:
         nnx.update(block, jax.tree.map(lambda array: array.astype(dtype), nnx.state(block, nnx.Param)))
         return block
 
-    def blocks(self, recipe: str) -> list[Block]:
-        return [self.block(index, recipe) for index in range(self.config.layers)]
+    def blocks(self, recipe: str, devices: int = 1) -> list[Block]:
+        """Each of so many devices gets a run of the blocks."""
+        meshes, layers = [one_device_mesh(index) for index in reversed(range(devices))][::-1], self.config.layers
+        return [moved(self.block(index, recipe), meshes[index * devices // layers]) for index in range(layers)]
 
 
 def _listed(tokens: object) -> list[int]:

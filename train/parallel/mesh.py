@@ -144,9 +144,11 @@ def over_replicas(batch: Tree) -> Tree:
     return jax.tree.map(lambda rows: jax.reshard(rows, tokens_spec(jax.sharding.get_abstract_mesh())), batch)
 
 
-def one_device_mesh() -> Mesh:
+def one_device_mesh(index: int = 0) -> Mesh:
     local = [device for device in _all_devices() if device.process_index == jax.process_index()]
-    return _explicit_mesh(MeshShape(), local[:1])
+    if index >= len(local):
+        raise UserError(f"That takes {index + 1} devices, and this machine has {len(local)}.")
+    return _explicit_mesh(MeshShape(), local[index : index + 1])
 
 
 def abstract_on(mesh: Mesh, build: Callable[[], Any]) -> Any:

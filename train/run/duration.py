@@ -1,6 +1,5 @@
 """The time of a train step by the cost model, from the config alone. `plan --compile` checks it against `estimate`."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from ..config import Config, LayerConfig
 from ..models.costs import LayerCosts, attention_span, weight_count
 from ..models.layers.projections import MLP_PROJECTIONS, gemm_shapes
 from ..parallel.mesh import MeshShape
-from ..parallel.schedule import Schedule
+from ..pipeline.schedule import Schedule
 from .footprint import device_tokens, layer_counts, residual_bytes
 
 # For each element of the residual stream, in both passes of one layer: two norms and two additions, and RoPE.
@@ -179,21 +178,18 @@ class _Device:
 
 
 def step_time(config: Config, shape: MeshShape, rates: Rates = H100_RATES, gigabits: float = GIGABITS) -> StepTime:
-    device, microbatches = _Device(config, shape, rates, gigabits), config.optim.microbatches
-    layers = sum(count * np.array(device.layer(*kind)) for kind, count in layer_counts(config).items())
+    device, share = _Device(config, shape, rates, gigabits), config.optim.microbatches / shape.pipeline
+    layers = np.sum([count * np.array(device.layer(*kind)) for kind, count in layer_counts(config).items()], 0)
     ends = np.array(device.ends())
-    parts = collections.Counter(StepTime(*microbatches * (layers + ends) / shape.pipeline + device.once())._asdict())
-    if shape.pipeline > 1:
-        layer, sent = np.sum(layers) / config.model.layers, 2 * device_tokens(config, shape) * config.model.width
-        loads, inner = (
-            _busiest(Schedule.of(config), float(f"{ends.sum() / layer:.2g}")),
-            shape.weight_shards * shape.tensor,
-        )
-        parts["pipeline"] += loads["layers"] * layer + loads["loss"] * ends.sum()
-        parts["pipeline"] -= microbatches * np.sum(layers + ends) / shape.pipeline
-        hop = Collective.among("collective-permute", sent / shape.tensor, (0, inner * (shape.pipeline - 1)))
-        parts["pipeline"] += 2 * loads["ticks"] * hop.seconds(rates, gigabits)
-    return StepTime(**{name: float(seconds) for name, seconds in parts.items()})
+    time = StepTime(*(share * (layers + ends) + device.once()).tolist())
+    if shape.pipeline == 1:
+        return time
+    layer, inner = layers.sum() / config.model.layers, shape.weight_shards * shape.tensor
+    loads = _busiest(Schedule.of(config), float(f"{ends.sum() / layer:.2g}"))
+    bubble = loads["layers"] * layer + loads["loss"] * ends.sum() - share * (layers + ends).sum()
+    sent = 2 * device_tokens(config, shape) * config.model.width / shape.tensor
+    hop = Collective.among("collective-permute", sent, (0, inner * (shape.pipeline - 1))).seconds(rates, gigabits)
+    return time._replace(pipeline=float(time.pipeline + bubble + 2 * loads["ticks"] * hop))
 
 
 @functools.cache

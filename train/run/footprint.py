@@ -13,7 +13,7 @@ from ..config import Config, LayerConfig, ModelConfig
 from ..models.costs import LayerCosts, kernel_weights, weight_count
 from ..models.layers.projections import MLP_PROJECTIONS, gemm_shapes
 from ..parallel.mesh import MeshShape
-from ..parallel.schedule import Schedule
+from ..pipeline.schedule import Schedule
 
 _BYTES = {"fp32": 4, "bf16": 2}
 _MOMENT_BYTES = {"fp32": 8, "bf16": 4, "fp8": 2 + 6 / 128}

@@ -29,8 +29,8 @@ from ..models.layers.block import Balance, Block
 from ..models.lora import trained, with_adapters
 from ..models.weights import abstract_model, is_matrix
 from ..parallel.mesh import STAGES, TOKENS, abstract_on, make_mesh, over_replicas, tokens_spec
-from ..parallel.pipeline import COMPILER_OPTIONS, pipelined
 from ..parallel.stages import spread
+from ..pipeline.loop import COMPILER_OPTIONS, pipelined
 from .optimizer import learning_rate, make_optimizer
 
 

@@ -62,7 +62,7 @@ class FusedCasts:
     def __init__(self, program: Program, count: int | None = None) -> None:
         self.program, self.graph = program, Graph(program, program.outvars[:count])
         self._sums = [eqn for eqn in program.eqns if eqn.primitive.name == "reduce_sum"]
-        self.notes: dict[Var, str] = {}  # for `explain`, by each cast's first result
+        self.notes: dict[Any, str] = {}  # for `explain`, by each cast's first result
         fusions = (self._fusion(eqn) for eqn in program.eqns if eqn.primitive is cast_p)
         self._fusions = {id(fusion.cast): fusion for fusion in fusions if fusion}
 

@@ -63,7 +63,7 @@ def with_gradients_apart(program: Program) -> Program:
     gemms = {eqn.outvars[0]: eqn for eqn in program.eqns if eqn.primitive is gemm_p and readers[eqn.outvars[0]] == 1}
 
     def equations(eqn: JaxprEqn) -> list[JaxprEqn]:
-        gemm = gemms.get(eqn.invars[0]) if eqn.primitive.name == "split" else None  # type: ignore[call-overload]
+        gemm = gemms.get(eqn.invars[0]) if eqn.primitive.name == "split" else None  # type: ignore[arg-type]
         if gemm is None or set(eqn.params["sizes"]) != {1} or gemm.params["batch_rank"]:
             return [eqn]
         op, count = gemm.params["op"], len(eqn.outvars)

@@ -47,7 +47,7 @@ def fused(function: Callable[[], Sequence[Any]]) -> list[Any]:
             params = {"jaxpr": merged(Program(inputs, eqns, outputs))}
             no_scope = source_info_util.new_source_info()
             yield eqns[0].replace(
-                invars=inputs, outvars=outputs, primitive=fused_p, params=params, source_info=no_scope
+                invars=[*inputs], outvars=outputs, primitive=fused_p, params=params, source_info=no_scope
             )
 
     return run(program._replace(eqns=list(equations())), ())
@@ -68,7 +68,7 @@ def fusion_notes(eqn: JaxprEqn) -> dict[int, str]:
     casts, gemms = FusedCasts(expanded), [inner for inner in expanded.eqns if inner.primitive is gemm_p]
     return {
         id(matmul.outvars[0]): casts.notes.get(gemm.invars[0], "") for matmul, gemm in zip(matmuls, gemms, strict=True)
-    }  # type: ignore[arg-type]
+    }
 
 
 def _mesh_of(eqn: JaxprEqn) -> AbstractMesh:

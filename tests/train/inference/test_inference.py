@@ -203,3 +203,14 @@ def test_a_bad_request_is_refused(options, cause, qwen, refusal):
 
 def test_text_is_not_read_as_bytes_by_a_model_that_lost_its_tokenizer(tmp_path, refusal):
     assert "no tokenizer.json" in refusal("generate", make_folder(tmp_path / "m", vocab_size=300), "--prompt", "a")
+
+
+def test_blocks_on_several_devices_give_the_same_loss_and_text(qwen, text, output, refusal):
+    for command in (
+        ("eval", qwen, "--data", text, "--recipes", "rowwise", *SHORT),
+        ("generate", qwen, "--prompt", "Li", "--max-tokens", 4),
+    ):
+        assert output(*command, "--devices", 2) == output(*command)
+    with opened(str(qwen)) as model:
+        assert len({jax.tree.leaves(block)[0].sharding.mesh for block in model.blocks("bf16", 2)}) == 2
+    assert "this machine has 8" in refusal(*command, "--devices", 9)

@@ -31,7 +31,7 @@ def cluster(port, index, timeout):
     return [f"distributed.{key}={value}" for key, value in keys.items()]
 
 
-def start_pair(folder, signal_at, pause=0):
+def start_pair(folder, signal_at, pause=0, keys=KEYS):
     """Two processes, of which the second gets the signal.
 
     On a CPU, a collective only meets its peer if both were compiled from the same lines. So both processes enter by one
@@ -39,9 +39,18 @@ def start_pair(folder, signal_at, pause=0):
     """
     with reserved_port() as holder:
         port = holder.getsockname()[1]
-    first, second = ((*KEYS, f"out_dir={folder}", *cluster(port, index, 40)) for index in range(2))
+    first, second = ((*keys, f"out_dir={folder}", *cluster(port, index, 40)) for index in range(2))
     with mock.patch.dict(os.environ, JAX_ENABLE_COMPILATION_CACHE="false"):
         return small.start(*first, signal_at=(0, 0)), small.start(*second, signal_at=signal_at, pause=pause)
+
+
+def test_a_pipeline_over_two_processes_follows_one_device(tmp_path):
+    keys = "precision.recipe=delayed", "model.layers=2", "model.scan=true", "optim.microbatches=2", "steps=6"
+    for process in start_pair(tmp_path / "pair", (0, 0), keys=(*keys, "mesh.pipeline=2")):
+        small.finish(process)
+    small.finish(small.start(*keys, f"out_dir={tmp_path / 'one'}"))
+    pair, one = ([row["loss"] for row in small.rows(tmp_path / name)] for name in ("pair", "one"))
+    np.testing.assert_allclose(pair, one, rtol=5e-3)
 
 
 def test_two_processes_stop_together_survive_a_kill_and_hand_over_to_one(tmp_path):

@@ -27,9 +27,9 @@ from ..data.batch import Batch
 from ..models.decoder import HEAD, Decoder, bf16_parts, without_fp8
 from ..models.layers.basics import DTYPES
 from ..models.layers.block import Balance, Block
-from .mesh import RESIDUAL, STAGES, over_replicas
+from ..parallel.mesh import RESIDUAL, STAGES, over_replicas
+from ..parallel.stages import by_layer, to_stages
 from .schedule import Schedule, Task
-from .stages import by_layer, to_stages
 
 Tree = TypeVar("Tree")
 
@@ -57,7 +57,7 @@ class _Passes:
         wanted = [False] * count + [not is_stashed for is_stashed in self._is_stashed]
         keeps = [index < of_weights for index in range(len(closed.in_avals))]
         self._closed, self._of_weights = closed, partial_eval.dce_jaxpr(closed.jaxpr, wanted, instantiate=keeps)[0]
-        self._results = jax.tree.structure(results)
+        self._results: Any = jax.tree.structure(results)
 
     def forward(self, *inputs: Any) -> tuple[Any, list[Array]]:
         outputs = jax.core.eval_jaxpr(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(inputs))
@@ -100,7 +100,7 @@ class _Stage:
     trains: bool
 
     @functools.cached_property
-    def _split(self) -> tuple[Any, Any, Any]:
+    def _split(self) -> tuple[Any, ...]:
         return nnx.split(lax.map(fp8jax.nnx.prepare, self.stack), fp8jax.nnx.trainable, ...)
 
     def _layer(self, kind: tuple[str, ...], weights: Any, fixed: Any, x: Array, documents: Array | None) -> Any:
@@ -181,7 +181,11 @@ class _Stage:
             carry = _repeat(ahead.layers, loads.forward, forward, carry)
             return _repeat(ahead.is_last, loads.loss, lambda _, of: self._loss(ahead, of), carry), None
         dx = lax.ppermute(carry.dx, "pipeline", [pair[::-1] for pair in ring])
-        carry, paired, usually = carry._replace(dx=jnp.where(back.is_last, carry.d_hidden, dx)), 0, np.zeros(1)
+        carry, paired, usually = (
+            carry._replace(dx=jnp.where(back.is_last, carry.d_hidden, dx)),
+            jnp.int32(0),
+            np.zeros(1),
+        )
         if (mesh := jax.sharding.get_abstract_mesh()).size > stages * mesh.shape["replica"]:
             # In one loop, the collectives of each pass run beside the GEMMs of the other.
             paired, usually = jnp.minimum(ahead.layers, back.layers), np.minimum(loads.forward, loads.backward)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from fp8jax_train.errors import UserError
-from fp8jax_train.parallel.schedule import Schedule, Task
+from fp8jax_train.pipeline.schedule import Schedule, Task
 from tests.train import small
 
 

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: the timetable, and the loop that follows it."""
