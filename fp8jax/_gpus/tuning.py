@@ -137,7 +137,9 @@ def _choose_alike(chosen: list[tuple[str, Table | None]]) -> None:
     """As `_choose`, but nothing is traced again if the choices stay the same."""
     kinds = [table.device_kind if table else "" for _, table in (*_chosen, *chosen)]
     if len(set(kinds)) != 1 or not kinds[0]:
-        return _choose(chosen) if kinds else None
+        if kinds:
+            _choose(chosen)
+        return
     before = in_use(kinds[0])
     _chosen[:] = chosen
     table_for.cache_clear()

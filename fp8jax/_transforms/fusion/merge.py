@@ -85,7 +85,7 @@ def _arguments(eqn: JaxprEqn) -> Any:
 def _key(eqn: JaxprEqn) -> Hashable:
     """Equal for matmuls that read the same FP8 copy, and whose weights are not cast yet and are laid out alike."""
     args, op = _arguments(eqn), eqn.params["op"]
-    if args.x.rowwise is None or op.batch_rank or len(jax.tree.leaves(args.weights)) > 1:
+    if args.x.rowwise is None or args.x.is_constant or op.batch_rank or len(jax.tree.leaves(args.weights)) > 1:
         return None
     w = args.weights[0].value.aval
     return args.x.rowwise.data, op, eqn.params["tree"], w.dtype, w.ndim, spec_of(w)
@@ -108,6 +108,9 @@ def _that_pay(program: Program, matmuls: list[JaxprEqn], groups: list[list[int]]
         if any(n % TILE or not gains_from_fp8(m, k, n) for n in widths):
             return False
         if not is_stack and flat(spec_of(weights[0])[op.k_rank :]):
+            return False
+        of_weights = program._replace(outvars=[_arguments(eqn).weights[0].value for eqn in eqns]).needed()
+        if any(eqn.primitive is matmul_p for eqn in of_weights.eqns):  # It may be scaled by another's result.
             return False
         is_gated = is_stack and len({sinks()[index] for index in group}) == 1 and len(sinks()[group[0]]) == 1
         n = sum(widths)

@@ -239,3 +239,12 @@ def test_a_shared_cast_with_state_works_under_remat():
     state = plain.init(W, X)
     gradients = [jax.jit(jax.grad(lambda w, f=f: f(w, X, fp8_state=state).var()))(W) for f in (plain, rematerialized)]
     assert max(jax.tree.leaves(jax.tree.map(error, *gradients))) < 0.01
+
+
+def test_a_weight_that_is_scaled_by_another_matmuls_result_is_not_merged_with_it(merging):
+    def model(dot, w, x):
+        gate = dot(x, w["gate"])
+        return dot(gate * dot(x, w["up"] * gate.std()), w["down"])
+
+    assert len(fp8jax.explain(fused(model), W, X)) == 3
+    assert_equals_unfused(model, W, X)
