@@ -32,8 +32,8 @@ class Program(NamedTuple):
     @classmethod
     def traced(cls, function: Callable[..., Sequence[Any]], inputs: Iterable[Any], opens: "Opens") -> "Program":
         """`function` of those types, with the body of each call that `opens` gives in place of the call."""
-        closed = jax.make_jaxpr(function)(*inputs)
-        return cls.of(jax.make_jaxpr(lambda *xs: run(closed, xs, opens))(*closed.in_avals))
+        closed = jaxpr_of(function, inputs)
+        return cls.of(jaxpr_of(lambda *xs: run(closed, xs, opens), closed.in_avals))
 
     def reached_from(self, given: Sequence[bool], is_gradient: bool = False) -> set[Var]:
         """The variables that depend on those inputs."""
@@ -68,6 +68,12 @@ class Program(NamedTuple):
 
 
 Opens = Callable[[JaxprEqn], Any]
+
+
+def jaxpr_of(function: Callable[..., Any], inputs: Iterable[Any]) -> ClosedJaxpr:
+    """It also works for the equations of a `shard_map` that is no longer being traced."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.make_jaxpr(function, axis_env=[(axis, mesh.shape[axis]) for axis in mesh.manual_axes])(*inputs)
 
 
 def run(jaxpr: Any, inputs: Sequence[Any], opens: Opens = lambda _: None) -> list[Any]:

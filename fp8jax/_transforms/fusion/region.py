@@ -22,7 +22,7 @@ from ..._core.primitive import Tangents, jvp_of
 from ..._core.weight_op import matmul_p
 from .casts import FusedCasts
 from .merge import merged, with_gradients_apart
-from .programs import Program, avals, expanded_body, free_variables, inputs_of, run, size_of, variables
+from .programs import Program, avals, expanded_body, free_variables, inputs_of, jaxpr_of, run, size_of, variables
 
 fused_p = Primitive("fp8jax_fused")
 
@@ -61,14 +61,13 @@ def _our_body(eqn: JaxprEqn) -> Any:
 def fusion_notes(eqn: JaxprEqn) -> dict[int, str]:
     """What the cast of each matmul's activation computes, and what it cannot. The keys identify their results."""
     program = Program.of(eqn.params["jaxpr"])
-    matmuls = [inner for inner in program.eqns if inner.primitive is matmul_p and size_of(inner.invars[0])]
-    matmuls = [inner for inner in matmuls if size_of(inner.outvars[0])]
+    matmuls = [inner for inner in program.eqns if inner.primitive is matmul_p]
     with eqn.ctx.manager:
         expanded = Program.traced(lambda *xs: run(program, xs), avals(program.invars), expanded_body)
     casts, gemms = FusedCasts(expanded), [inner for inner in expanded.eqns if inner.primitive is gemm_p]
-    return {
-        id(matmul.outvars[0]): casts.notes.get(gemm.invars[0], "") for matmul, gemm in zip(matmuls, gemms, strict=True)
-    }
+    if len(gemms) != len(matmuls):  # A matmul is empty, or a `vmap` over its weight has expanded it.
+        return {}
+    return {id(of.outvars[0]): casts.notes.get(gemm.invars[0], "") for of, gemm in zip(matmuls, gemms, strict=True)}
 
 
 def _mesh_of(eqn: JaxprEqn) -> AbstractMesh:
@@ -185,7 +184,7 @@ def _without_unused(used: list[bool], *rest: object) -> tuple[list[bool], JaxprE
     is_read = [x in read for x in program.invars]
     program = program._replace(invars=list(itertools.compress(program.invars, is_read)))
     with eqn.ctx.manager:
-        jaxpr = jax.make_jaxpr(lambda *xs: run(program, xs))(*avals(program.invars))
+        jaxpr = jaxpr_of(lambda *xs: run(program, xs), avals(program.invars))
     invars, outvars = list(itertools.compress(eqn.invars, is_read)), list(itertools.compress(eqn.outvars, used))
     return is_read, eqn.replace(invars=invars, outvars=outvars, params={"jaxpr": jaxpr})
 

@@ -51,7 +51,11 @@ def test_the_report_is_what_runs(recipe):
     variables = initialized(model, X, recipe=recipe)
     assert recipes_in(model.apply, variables, X) == [recipe] * 4 + [None, None, recipe, None]
     assert jax.tree.map(np.shape, variables["params"]) == jax.tree.map(np.shape, initialized(NET, X)["params"])
-    assert sorted(fp8jax.health(variables)) == (sorted(rows.converted) if recipe == "delayed" else [])
+    if recipe == "delayed":
+        assert sorted(fp8jax.health(variables)) == sorted(rows.converted)
+    else:
+        with pytest.raises(ValueError, match="no scale state"):
+            fp8jax.health(variables)
 
 
 def test_init_draws_the_same_parameters():

@@ -104,6 +104,6 @@ def test_two_hosts_use_the_first_ones_choices_and_avoid_what_fails_on_either(tmp
 
 @pytest.mark.parametrize(("recipe", "measured"), [("bf16", 0.596), ("current", 0.435), ("delayed", 0.430)])
 def test_the_formula_for_a_step_is_near_the_measured_ones(recipe, measured):
-    keys = ("model.layers=7", "model.vocab_size=27904", "model.remat=none", "data.batch_size=8", "data.seq_len=4096")
+    keys = ("model.layers=7", "model.vocab_size=27904", "model.scan=false", "data.batch_size=8", "data.seq_len=4096")
     config = load_config("llama3-8b", [*keys, f"precision.recipe={recipe}", "precision.fast_accumulation=[forward]"])
     assert sum(step_time(config, MeshShape())) == pytest.approx(measured, rel=0.05)
