@@ -39,7 +39,8 @@ def counted(fn, *args):
 
 
 def results(fn, w, x=X):
-    return jax.tree.leaves(jax.jit(jax.value_and_grad(lambda w, x: (fn(w, x) * DY).sum(), (0, 1)))(w, x))
+    # DY is an argument, since XLA folds the cast of a constant with other arithmetic, which breaks ties the other way.
+    return jax.tree.leaves(jax.jit(jax.value_and_grad(lambda w, x, dy: (fn(w, x) * dy).sum(), (0, 1)))(w, x, DY))
 
 
 @pytest.mark.parametrize("recipe", ["current", "rowwise", "block", "mxfp8"])

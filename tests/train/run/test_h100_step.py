@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.h100_compile, pytest.mark.skipif(not h100.available(),
 
 
 def layer_kernels(found):
-    return [i for i in found if i.opcode == "custom-call" and re.search("fp8_(matmul|fused)", i.rest)]
+    return [i for i in found if i.opcode == "custom-call" and re.search("fp8_(matmul|fused)|/[dw]grad/", i.rest)]
 
 
 def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
