@@ -150,7 +150,8 @@ def estimates(work: dict[str, Any]) -> dict[str, dict[str, float]]:
     from pallas_kernels.cost import Work, total_seconds
 
     programs = {who: {Work.parse(text): n for text, n in of.items()} for who, of in work.get("programs", {}).items()}
-    return {"estimated_seconds": {who: total_seconds(program) for who, program in programs.items() if program}}
+    found = {who: total_seconds(program) for who, program in programs.items() if program}
+    return {"estimated_seconds": work.get("estimated_seconds", {}) | found}
 
 
 def show(works: targets.Works, figures: list[targets.Figure], small: bool) -> None:

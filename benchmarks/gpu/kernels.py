@@ -58,7 +58,6 @@ def gemm(small: bool) -> Iterator[Result]:
 
         contenders = {
             "fast": ours(mosaic, PER_TENSOR, PER_TENSOR, False),
-            "fast, as beside collectives": ours(mosaic.beside_collectives(), PER_TENSOR, PER_TENSOR, False),
             "promoted": ours(mosaic, PER_TENSOR, PER_TENSOR, True),
             "row": ours(mosaic, PER_ROW, PER_ROW, False),
             "block": ours(mosaic, BLOCK_1X128, BLOCK_128X128, True),
@@ -70,7 +69,6 @@ def gemm(small: bool) -> Iterator[Result]:
         }
         if small:  # Interpreting is slow, and the tests cover the rest.
             del contenders["promoted"], contenders["row"], contenders["block wgrad"]
-            del contenders["fast, as beside collectives"]
         return Work(contenders, {"shape": shape, "flops": sizes.flops(shape)})
 
     return side_by_side({name: work(shape) for name, shape in sizes.gemms(small).items()}, small, 0.03)

@@ -21,6 +21,7 @@ PIECES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "gemm": ("kernels", "gemm", {}),
     "gemm-torch": ("pytorch", "gemm", {}),
     "quantize": ("kernels", "quantize", {}),
+    "crowded": ("sharing", "crowded", {}),
     "linear": ("layers", "linear", {}),
     "train-bf16": ("training", "step", {"recipe": "bf16"}),
     "train-current": ("training", "step", {"recipe": "current"}),
@@ -37,10 +38,11 @@ PIECES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "block": ("layers", "block", {}),
     "autocast": ("layers", "autocast", {}),
     "train-watched": ("training", "step", {"recipe": "current", "watched": True}),
+    "meshes": ("sharing", "meshes", {}),
     "train-delayed": ("training", "step", {"recipe": "delayed"}),
     "block-torchao": ("pytorch", "torchao", {}),
 }
-IF_THERE_IS_TIME = ("train-delayed", "block-torchao")
+IF_THERE_IS_TIME = ("meshes", "train-delayed", "block-torchao")
 TABLE = "tuning.json"  # in the folder of the results. Pieces whose names end in "-tuned" start once it is complete.
 SKIPPED = 77  # an exit status
 

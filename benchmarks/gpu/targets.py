@@ -139,6 +139,8 @@ def figures(works: Works) -> Iterator[Figure]:
     yield Figure(
         "Packed documents, over attention with no mask", speedup(works, ["documents"], "packed", ["no mask"]), 1.0
     )
+    held = speedup(works, ["crowded"], "one round", ["in rounds, held"])
+    yield Figure("Time of a GEMM while 16 SMs are held, over its time alone", held, at_most=1.15)
     watched = speedup(works, ["train step"], "current", ["current, watched"])
     yield Figure("Time of a step with health and guard, over one without", watched, at_most=1.01)
     for recipe in ("bf16", "current"):

@@ -11,12 +11,18 @@ from flax import nnx
 
 import fp8jax
 from benchmarks import gpu_report
-from benchmarks.gpu import experts, profile, sizes, targets
+from benchmarks.gpu import experts, profile, sharing, sizes, targets
 from benchmarks.gpu.piece import PIECES
 from benchmarks.gpu.tuning import tune
+from fp8jax._backends.cases import gemm_arguments
+from fp8jax._backends.mosaic import Mosaic
 from fp8jax._gpus import tuning
+from fp8jax._perf import hlo
+from fp8jax._quant.descriptors import Gemm
+from pallas_kernels import h100
+from pallas_kernels.blocks import PER_TENSOR
 from tests.oracle import error, gaussian
-from tests.pallas_kernels.backends import needs_mosaic
+from tests.pallas_kernels.backends import BF16, E4M3, needs_mosaic, on_an_h100
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu_report.py"
 
@@ -35,7 +41,9 @@ def test_the_small_report_runs_every_kind_of_piece(tmp_path):
     done, written = report(tmp_path, "--only", *names)
     assert done.returncode == 0, done.stdout + done.stderr
     for name in names:
-        assert written["pieces"][name]["status"] in (("ok", "skipped") if "torch" in name else ("ok",))
+        assert written["pieces"][name]["status"] in (
+            ("ok", "skipped") if "torch" in name or name == "meshes" else ("ok",)
+        )
     assert written["small"]
     assert all(figure["met"] is None for figure in written["figures"])
     measured = {figure["name"].split(",")[0] for figure in written["figures"] if figure["value"]}
@@ -66,6 +74,25 @@ def test_the_tuning_piece_times_a_fused_epilogue_beside_two_passes(tmp_path, mon
     apart, *fused = works["epilogue, 8B gate_up forward, swiglu-amax"]["seconds"].values()
     figures = {figure.name: figure.value for figure in targets.figures(works)}
     assert figures["Epilogue, 8B gate_up forward, swiglu-amax, over two passes"] == apart / min(fused)
+
+
+def test_several_devices_are_timed_under_each_kind_of_parallelism():
+    assert [name for _, result in sharing.meshes(small=True) for name in result["seconds"]] == [
+        "fsdp",
+        "tensor",
+        "pipeline",
+    ]
+
+
+@on_an_h100
+def test_the_kernel_that_holds_sms_runs_on_another_stream():
+    backend = Mosaic(device_kind=h100.KIND)
+    gemm = Gemm(m=16896, k=512, n=512, dtypes=(E4M3,) * 2, blocks=(PER_TENSOR,) * 2, out_dtype=BF16, promote=False)
+    multiply = functools.partial(backend.beside_collectives().gemm, gemm)
+    held = functools.partial(sharing.beside_a_holder, backend, gemm, multiply)
+    text = h100.lower(held, *jax.eval_shape(lambda: gemm_arguments(gemm)[:2])).compile().as_text()
+    launched = [x.opcode for x in hlo.computations(text)[""].values() if x.opcode not in (*hlo.FREE, "fusion")]
+    assert [opcode.rpartition("-")[2] for opcode in launched] == ["start", "call", "done"]
 
 
 def test_the_bf16_peer_of_the_experts_is_the_same_layer():
