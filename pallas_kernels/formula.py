@@ -43,7 +43,8 @@ class Read(NamedTuple):
     """How a formula reads one of its arrays, for a result of [m, n]."""
 
     array: int
-    # The array is [m, windows × n]; [m, 1]; [1, n]; or it has an entry for each 128 columns of the first kind.
+    # A matrix is [m, windows × n], a row vector [m, 1] and a column vector [1, n].
+    # A block array has one entry for each 128 columns of a matrix.
     kind: Literal["matrix", "row", "column", "block"] = "matrix"
     window: int = 0
     windows: int = 1

@@ -214,7 +214,8 @@ class _Stage:
 
 def pipelined(config: Config, model: Decoder, batch: Batch, bf16: Collection[str], trains: bool = True) -> Any:
     """The loss and the blocks' `Balance`, and if it `trains`, the gradients of the loss plus the balance loss."""
-    schedule, stages, held = Schedule.of(config), config.mesh.pipeline, Schedule.of(config).held
+    schedule = Schedule.of(config)
+    stages, held = schedule.stages, schedule.held
     parts = [bf16_parts(model, bf16, index) for index in range(schedule.layers)]
     kinds = [kind for kind, _ in collections.Counter(parts).most_common()]
     tables = np.array([kinds.index(kind) for kind in parts]), np.array([x.sliding for x in config.model.layer_configs])

@@ -93,11 +93,12 @@ class FusedCasts:
         needs_amax = op.cast.spec.block[1] == WHOLE and inputs.amax is None and inputs.guess is None
         found = find(self.graph, root, rank, passes=1 + needs_amax)
         self.notes[eqn.outvars[0]] = _note(found)
-        parts = [root] if isinstance(found, str) else parts_of(self.graph, root, math.prod(root.aval.shape[:rank]))  # type: ignore[attr-defined]
+        rows = math.prod(root.aval.shape[:rank])  # type: ignore[attr-defined]
+        parts = [root] if isinstance(found, str) else parts_of(self.graph, root, rows)
         if not matrix.cols.shape or (len(parts) > 1 and matrix.cols.shape[0] != len(parts) and flat(matrix.cols.spec)):
             return None
         can_sum = op.cast.columnwise and op.cast.spec.element is None and not batch_rank
-        sums = self._sums_of(eqn, parts, math.prod(root.aval.shape[:rank])) if can_sum else []  # type: ignore[attr-defined]
+        sums = self._sums_of(eqn, parts, rows) if can_sum else []
         if isinstance(found, str):
             return _Fusion(eqn, inputs, None, sums) if sums else None
         return _Fusion(eqn, inputs, found, sums)

@@ -22,7 +22,7 @@ from .programs import size_of
 _MOST = {"matrix": 4, "row": 4, "column": 4}
 _MOST_STEPS = 64
 _MOST_LIVE = 8
-_MOST_PARTS = 3
+MOST_PARTS = 3  # equal matrices side by side, such as Q, K and V
 _MOST_BYTES = 12  # for each element, over all of its tiles
 
 
@@ -30,7 +30,7 @@ class Input(NamedTuple):
     var: Var
     kind: str
     windows: int = 1
-    # For a vector: its shape with the rank of the matrix that it meets, and that shape spread over its whole side.
+    # Only for a vector: the shape to reshape it to, and the shape to broadcast that to.
     shapes: tuple[tuple[int, ...], ...] = ()
 
 
@@ -75,7 +75,7 @@ def parts_of(graph: Graph, root: Var, rows: int) -> list[Any]:
     eqn = graph.makers.get(source) if isinstance(source, Var) else None
     if eqn is None or eqn.primitive.name != "concatenate" or source in graph.in_memory:
         return [root]
-    is_even = len({x.aval for x in eqn.invars}) == 1 and len(eqn.invars) <= _MOST_PARTS
+    is_even = len({x.aval for x in eqn.invars}) == 1 and len(eqn.invars) <= MOST_PARTS
     fits = _has_windows(source, eqn.params["dimension"], len(eqn.invars), rows)
     return list(eqn.invars) if is_even and fits and source.aval.dtype == root.aval.dtype else [root]  # type: ignore[attr-defined]
 

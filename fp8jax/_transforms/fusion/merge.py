@@ -22,10 +22,9 @@ from ..._gpus.speedup import gains_from_fp8, layer_work
 from ..._quant.operand import Operand
 from ..._sharding.layout import flat, spec_of
 from ..interpreter import bind, evaluate
+from .chains import MOST_PARTS
 from .graph import Graph
 from .programs import Program, avals, plain_body, run, variables
-
-_MOST_STACKED = 3  # A cast reads so many weights side by side.
 
 
 def merged(program: Program) -> ClosedJaxpr:
@@ -127,7 +126,7 @@ def _that_pay(program: Program, matmuls: list[JaxprEqn], groups: list[list[int]]
 
 
 def _is_stack(weights: Sequence[Any]) -> bool:
-    return len({w.shape for w in weights}) == 1 and len(weights) <= _MOST_STACKED
+    return len({w.shape for w in weights}) == 1 and len(weights) <= MOST_PARTS
 
 
 def _one_matmul(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
@@ -166,4 +165,4 @@ def _window(eqn: Any) -> tuple[int, int, int] | None:
     if len(axes) != 1 or set(eqn.params["strides"] or (1,)) != {1} or not part[axes[0]]:
         return None
     (count, rest), (index, offset) = (divmod(x[axes[0]], part[axes[0]]) for x in (whole, eqn.params["start_indices"]))
-    return None if rest or offset or count > _MOST_STACKED else (axes[0], index, count)
+    return None if rest or offset or count > MOST_PARTS else (axes[0], index, count)

@@ -21,6 +21,7 @@ from ..._core.gemm import gemm_p
 from ..._core.primitive import Tangents, jvp_of
 from ..._core.weight_op import matmul_p
 from .casts import FusedCasts
+from .chains import MOST_PARTS
 from .merge import merged, with_gradients_apart
 from .programs import Program, avals, expanded_body, free_variables, inputs_of, jaxpr_of, run, size_of, variables
 
@@ -122,7 +123,8 @@ class _Passes:
         def is_recomputed(x: Var) -> bool:
             return x in graph.leaves and x not in inputs and all(leaf.array in inputs for leaf in graph.leaves[x])
 
-        smallest = min(map(size_of, inputs), default=0) // 3  # A window of an input counts, and a vector does not.
+        # Only matrices are recomputed, not vectors. The smallest matrix is one part of a split input.
+        smallest = min(map(size_of, inputs), default=0) // MOST_PARTS
         wanted, eqns = {x for x in variables(residuals) if is_recomputed(x) and size_of(x) >= smallest}, []
         for eqn in reversed(program.eqns):
             if wanted.intersection(eqn.outvars):
