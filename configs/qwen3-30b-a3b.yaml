@@ -1,4 +1,4 @@
-# The shape of Qwen3-30B-A3B, for 64 H100s. Each host's eight share the experts.
+# The shape of Qwen3-30B-A3B, for 16 H100s. With this many tokens on each, it is cheaper to move experts than tokens.
 steps: 10000
 eval_every: 500
 
@@ -19,11 +19,12 @@ model:
   remat: full
 
 precision:
-  recipe: block
+  recipe: current
+  reduction_dtype: bf16
   head: current  # It is a tenth of the work.
 
 data:
-  batch_size: 128
+  batch_size: 384
   seq_len: 4096
   val_batches: 4
 
@@ -33,7 +34,6 @@ optim:
 
 mesh:
   fsdp: -1
-  expert: 8
 
 checkpoint:
   every: 500

@@ -94,6 +94,10 @@ def cast_work(plan: CastPlan, prologue: Prologue, moved_bytes: float) -> Work:
     formula = prologue.formula if isinstance(prologue, Chain) else None
     is_heavy = formula is not None and (len(formula.reads("matrix")) > 2 or len(formula.steps) > 20)
     kind = "gradient cast" if is_heavy else "counting cast" if plan.count else "cast"
+    if isinstance(prologue, Chain) and prologue.indices is not None:  # Each row is read from memory again.
+        kind, moved_bytes = "gathering cast", moved_bytes - nbytes(prologue.arrays[0]) + math.prod(prologue.shape)
+    if isinstance(prologue, Chain) and prologue.in_use is not None:
+        moved_bytes *= min(prologue.in_use.expected / prologue.shape[-2], 1)
     return Work(kind="amax" if plan.dtype is None else kind, bytes=moved_bytes)
 
 

@@ -60,10 +60,13 @@ class Formula(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[int, ...]  # the steps that give its parts, which lie side by side
     name: str = "chain"  # for the kernel's name
+    summed: int | None = None  # a step whose sum along each row is wanted too
 
     @classmethod
-    def traced(cls, function: Callable[..., Sequence[Array]], reads: Sequence[Read], name: str) -> Self:
-        """Of a function of one float32 for each read."""
+    def traced(
+        cls, function: Callable[..., Sequence[Array]], reads: Sequence[Read], name: str, sums_last: bool = False
+    ) -> Self:
+        """Of a function of one float32 for each read. With `sums_last`, its last result is the one that is summed."""
         jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), jnp.float32)] * len(reads)).jaxpr
         steps, places = [Step("read", detail=read) for read in reads], {x: i for i, x in enumerate(jaxpr.invars)}
 
@@ -76,13 +79,16 @@ class Formula(NamedTuple):
         for eqn in jaxpr.eqns:
             steps.append(Step(eqn.primitive.name, tuple(map(place, eqn.invars)), eqn.params.get("y")))
             places[eqn.outvars[0]] = len(steps) - 1
-        return cls(results=tuple(map(place, jaxpr.outvars)), steps=tuple(steps), name=name)
+        results = list(map(place, jaxpr.outvars))
+        summed = results.pop() if sums_last else None
+        return cls(results=tuple(results), steps=tuple(steps), name=name, summed=summed)
 
     def reads(self, *kinds: str) -> list[Read]:
         reads = (step.detail for step in self.steps if step.operation == "read")
         return [read for read in reads if read.kind in kinds or not kinds]
 
     def evaluate(self, values: Mapping[Read, Array], operations: Operations = OPERATIONS) -> list[Array]:
+        """The parts, and then the step that is summed, if there is one."""
         results: list[Any] = []
         for operation, operands, detail in self.steps:
             if operation in ("read", "constant"):
@@ -90,7 +96,7 @@ class Formula(NamedTuple):
             else:
                 last = () if detail is None else (detail,)
                 results.append(operations[operation](*(results[i] for i in operands), *last))
-        return [results[i] for i in self.results]
+        return [results[i] for i in (*self.results, self.summed) if i is not None]
 
     @property
     def most_live(self) -> int:

@@ -71,6 +71,19 @@ def atomic_add(vector: Any, index: int, scalar: Any) -> None:
         )
 
 
+def ptx_on_memory(code: str, *refs: Any) -> None:
+    """Every thread runs PTX whose operands are where the references start: 32 bits in shared memory, else 64."""
+    from jax._src.lib.mlir import ir
+    from jax._src.lib.mlir.dialects import llvm
+    from jax.experimental.mosaic.gpu import utils
+
+    widths = [32 if utils.is_smem_ref(ref) else 64 for ref in refs]
+    pairs = zip(widths, refs, strict=True)
+    addresses = [llvm.ptrtoint(ir.IntegerType.get_signless(width), utils.memref_ptr(ref)) for width, ref in pairs]
+    constraints = ",".join([*("r" if width == 32 else "l" for width in widths), "~{memory}"])
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), addresses, code, constraints, has_side_effects=True)
+
+
 def variance_unchecked() -> AbstractContextManager[Any]:
     """Inside it, Pallas does not ask which of shard_map's axes each value differs over."""
     from jax._src import config
@@ -147,17 +160,16 @@ def first_published(key: str, value: str | None) -> str:
     return store.blocking_key_value_get(key, 2**31 - 1)  # A host that dies ends all the others anyway.
 
 
-def has_cudnn() -> bool:
+def has_cudnn(version: int = 0) -> bool:
     """Whether its attention can be compiled. From JAX 0.12 on, that takes a real GPU."""
     from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version
 
     if jax.__version_info__ >= (0, 12) and jax.default_backend() != "gpu":
         return False
     try:
-        check_cudnn_version()
+        return bool(check_cudnn_version() >= version)
     except (RuntimeError, SystemError):  # Which one tells that it is missing depends on what was loaded before.
         return False
-    return True
 
 
 def cudnn_packed_attention(q: Any, k: Any, v: Any, lengths: Any, starts: Any, scale: float, window: int | None) -> Any:
@@ -170,26 +182,49 @@ def cudnn_packed_attention(q: Any, k: Any, v: Any, lengths: Any, starts: Any, sc
     )
 
 
-def cudnn_attention_gradients(operands: Sequence[Any], results: Sequence[Any], scale: float, causal: bool) -> Any:
+def cudnn_causal_attention(q: Any, k: Any, v: Any, mask: Any, scale: float) -> Any:
+    """With values of any width. JAX's own function takes those only if this machine has a Hopper GPU."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    def forward(q: Any, k: Any, v: Any, bias: Any) -> Any:
+        operands, options = _cudnn_call((q, k, v), bias, scale, causal=True)
+        options.pop("score_mod_args", None)
+        y, logsumexp = cudnn._dot_product_attention_fwd_p_wrapper.bind(*operands, **options, is_training=True)
+        return y, ((q, k, v), bias, logsumexp, y)
+
+    def backward(kept: Any, dy: Any) -> Any:
+        return *cudnn_attention_gradients(kept[0], (*kept[2:], dy), scale, True, kept[1]), None
+
+    attend = jax.custom_vjp(lambda *operands: forward(*operands)[0])
+    attend.defvjp(forward, backward)
+    return attend(q, k, v, cudnn.combine_bias_and_mask(None, mask, q.dtype))
+
+
+def cudnn_attention_gradients(
+    operands: Sequence[Any], results: Sequence[Any], scale: float, causal: bool, bias: Any = None
+) -> Any:
     """cuDNN's backward pass alone. It takes q, k and v, and then the logsumexp, the result and its cotangent."""
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    backward: Any = cudnn._dot_product_attention_bwd_impl
-    unused = [jnp.zeros(0, operands[0].dtype)] * 7
-    newer = {"score_mod_args": (), "score_mod": None} if "score_mod" in inspect.signature(backward).parameters else {}
-    return backward(
-        *operands,
-        *unused,
-        *results,
-        scale=scale,
-        seed=0,
-        dropout_rate=0.0,
-        variadic_args=(False, False),
-        mask_type=cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK,
-        layout=cudnn.AttentionLayout.BTNH.value,
-        sliding_window_length=None,
-        **newer,
-    )
+    operands, options = _cudnn_call(operands, bias, scale, causal)
+    return cudnn._dot_product_attention_bwd_impl(*operands, *results, **options)
+
+
+def _cudnn_call(operands: Sequence[Any], bias: Any, scale: float, causal: bool) -> tuple[list[Any], dict[str, Any]]:
+    """The operands and the options that both passes take."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    unused = jnp.zeros(0, operands[0].dtype)
+    is_newer = "score_mod" in inspect.signature(cudnn._dot_product_attention_bwd_impl).parameters
+    return [*operands, unused if bias is None else bias, *[unused] * 6], {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (bias is not None, False),
+        "mask_type": cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK,
+        "layout": cudnn.AttentionLayout.BTNH.value,
+        "sliding_window_length": None,
+    } | ({"score_mod_args": (), "score_mod": None} if is_newer else {})
 
 
 @functools.cache

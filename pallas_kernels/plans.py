@@ -33,10 +33,16 @@ class GemmScales(enum.Enum):
     ROW = "row"  # [m] and [n]
     BLOCK_1D2D = "run_by_tile"  # 1×128 by 128×128 blocks: [k / 128, m] and [n / 128, k / 128]
     BLOCK_1D1D = "run_by_run"  # 1×128 by 1×128 blocks: [k / 128, m] and [k / 128, n]
+    NONE = "none"  # for 16-bit operands
 
     @property
     def along_k(self) -> bool:
         return self in (GemmScales.BLOCK_1D2D, GemmScales.BLOCK_1D1D)
+
+
+def depth_of(dtype: jnp.dtype) -> int:
+    """The elements of K in one step of a GEMM: 128 bytes."""
+    return SCALE_BLOCK // jnp.dtype(dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +73,7 @@ class GemmPlan(NamedTuple):
     tiles: Tiles
     grouped_rows: int = 0  # how many of the buffer's rows are expected to be in a group; it serves only estimates
     rounds: int = 1  # CTAs for each SM, which the GPU starts as SMs come free
+    transposed: tuple[bool, bool] = (False, False)  # whether `a`, and `b`, is stored with K first; only in 16 bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +90,7 @@ class CastPlan:
     count: bool = False
     knows_amax: bool = False
     sums: bool = False  # Also add up the columns of each tile. It takes `columnwise`.
+    row_sums: bool = False  # Also add up the chain's `summed` step along the rows of each tile.
 
     @property
     def orientations(self) -> tuple[int, ...]:
@@ -101,7 +109,7 @@ class CastPlan:
     def name(self, redo: bool) -> str:
         return "fp8_amax" if self.dtype is None else "fp8_requantize" if redo else "fp8_quantize"
 
-    def results(self, shape: tuple[int, ...], tiles: int) -> "CastResults":
+    def results(self, shape: tuple[int, ...], tiles: int, parts: int = 1) -> "CastResults":
         """The shapes that a kernel writes."""
         whole = whole_tiles_of(shape[0]), shape[1]
         shapes = {index: whole[:: -1 if index else 1] for index in self.orientations}
@@ -111,7 +119,9 @@ class CastPlan:
         if self.finds_scales or (self.dtype is None and self.block == PER_ROW):
             blocks = {index: _floats(columns // SCALE_BLOCK, rows) for index, (rows, columns) in shapes.items()}
         statistics = _floats(self.statistics, tiles) if self.statistics else None
-        return CastResults(data, blocks, statistics, _floats(whole[0] // TILE, shape[1]) if self.sums else None)
+        sums = _floats(whole[0] // TILE, shape[1]) if self.sums else None
+        row_sums = _floats(shape[1] // parts // TILE, whole[0]) if self.row_sums else None
+        return CastResults(data, blocks, statistics, sums, row_sums)
 
 
 class CastResults(NamedTuple):
@@ -121,6 +131,7 @@ class CastResults(NamedTuple):
     blocks: dict  # [columns / 128, rows]: the scale of each 1×128 block, or its amax if nothing is cast
     statistics: Any  # [1 or 4, tiles]: amax, then the three counts; or None
     sums: Any = None  # [rows / 128, columns]
+    row_sums: Any = None  # [columns of a part / 128, rows]
 
 
 Redo = tuple[Array, dict[int, Array]]

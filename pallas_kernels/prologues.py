@@ -36,6 +36,15 @@ class Plain(_Elementwise):
 
 
 @jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InUse:
+    """How much of a buffer holds groups of rows. A kernel neither reads nor writes the rest."""
+
+    rows: Array  # int32 [1, 1], a multiple of `GROUP_ROWS`
+    expected: int = dataclasses.field(metadata={"static": True})  # for estimates
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Chain:
     """An elementwise formula of matrices and vectors, computed in float32 and rounded once to `dtype`."""
@@ -43,6 +52,9 @@ class Chain:
     arrays: tuple[Array, ...]  # The first is a matrix, and the vectors are float32.
     formula: Formula = dataclasses.field(metadata={"static": True})
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
+    in_use: InUse | None = None
+    # int32 [m, 1]: the row of the matrices that each row reads. Past their end it reads zeros.
+    indices: Array | None = None
 
     @property
     def width(self) -> int:
@@ -51,16 +63,30 @@ class Chain:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self.arrays[0].shape[:-1], self.width * len(self.formula.results)
+        rows = self.arrays[0] if self.indices is None else self.indices
+        return *rows.shape[:-1], self.width * len(self.formula.results)
 
     def value(self) -> Array:
+        parts = self._evaluated()[: len(self.formula.results)]
+        return jnp.concatenate([round_to(part, self.dtype) for part in parts], axis=1)
+
+    def row_sums(self) -> Array:
+        """Of the formula's `summed` step, as float32 [m, 1]."""
+        return self._evaluated()[-1].sum(1, keepdims=True)
+
+    def _evaluated(self) -> list[Array]:
         def values_of(read: Read) -> Array:
-            x = self.arrays[read.array].astype(jnp.float32)
+            x = self.arrays[read.array]
+            if read.kind == "matrix" and self.indices is not None:
+                x = x.at[self.indices[:, 0]].get(mode="fill", fill_value=0)
+            x = x.astype(jnp.float32)
             x = jnp.repeat(x, SCALE_BLOCK, axis=1) if read.kind == "block" else x
             return x if read.kind == "row" else x[:, read.window * self.width : (read.window + 1) * self.width]
 
         parts = self.formula.evaluate({read: values_of(read) for read in self.formula.reads()})
-        return jnp.concatenate([round_to(part, self.dtype) for part in parts], axis=1)
+        if self.in_use is None:
+            return parts
+        return [jnp.where(jnp.arange(len(part))[:, None] < self.in_use.rows, part, 0) for part in parts]
 
 
 @jax.tree_util.register_dataclass

@@ -2,22 +2,25 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.blocks import PER_TENSOR, WHOLE, Block
-from pallas_kernels.epilogues import FusedEpilogue, SwiGLUCast
+from pallas_kernels.epilogues import FusedEpilogue, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.plans import Tiles
 from pallas_kernels.prologues import Prologue
 
 from .._gpus.target import Target
+from .._quant import formats
 from .._quant.descriptors import Cast, Gemm
 from .._quant.operand import Operand
 from .._quant.qarray import QArray, rows_of
 from .._quant.recipes import QuantSpec
+from . import xla_grouped
 from .xla_attention import Attended, Attention, AttentionGradients, Masks
 
 AllReduce = Callable[[Array], Array]
@@ -34,7 +37,7 @@ class Request:
     backend: str  # the name that the user gave
     target: Target
     shape: tuple[int, int, int] = (0, 0, 0)  # m, k and n on one device
-    specs: tuple[QuantSpec, ...] = ()  # of all its FP8 operands
+    specs: tuple[QuantSpec, ...] = ()  # of all its FP8 operands; none for a grouped GEMM in high precision
     dtypes: tuple[jnp.dtype, ...] = ()  # of its high-precision operands and results
     groups: int = 0
     has_foreign_scales: bool = False  # An operand is a `QArray`, whose scales may be any floats.
@@ -51,7 +54,9 @@ class Request:
     @property
     def kernels(self) -> str:
         """The name of the check that covers its kernels."""
-        return "attention" if self.is_attention else f"grouped {self.scales}" if self.groups else self.scales
+        if self.groups:
+            return f"grouped {self.scales if self.specs else '16-bit'}"
+        return "attention" if self.is_attention else self.scales
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -113,12 +118,24 @@ class Backend(abc.ABC):
         """`a @ b.T`, and then its epilogue.
 
         Args:
-            offsets: Where each group starts, and the last one ends. Rows past the last group give zeros.
+            offsets: Where each group starts, and the last one ends. Rows past the last group give any values.
             tiles: One of a kernel's candidates, in place of the tuning table's choice.
             all_reduce: For an epilogue that casts.
         """
         y = self._product(dataclasses.replace(gemm, epilogue=None), a, b, offsets, tiles)
+        if isinstance(epilogue, SwiGLUAmax | SwiGLUGradAmax) and gemm.groups:  # Groups share no scale.
+            return epilogue.after(y, lambda source: formats.amax(source.value(), 1, keepdims=True))
         return y if epilogue is None else self.second_pass(epilogue, y, all_reduce)
+
+    def unquantized_gemm(
+        self, gemm: Gemm, a: Array, b: Array, offsets: Array, precision: lax.Precision | None = None
+    ) -> Array:
+        """A grouped GEMM of operands in high precision."""
+        a, b = (x.mT if transposed else x for x, transposed in zip((a, b), gemm.transposed, strict=True))
+        of_tile = functools.partial(jnp.inner, precision=precision, preferred_element_type=jnp.float32)
+        return (xla_grouped.along_k if gemm.groups_along_k else xla_grouped.along_m)(
+            of_tile, a, b, offsets, gemm.out_dtype
+        )
 
     def gemm_of_rows(self, gemm: Gemm, a: QArray, b: QArray, rows: range) -> Product:
         """`a @ b[rows].T`."""

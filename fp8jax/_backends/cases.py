@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 from pallas_kernels.blocks import GROUP_ROWS, PER_ROW, PER_TENSOR, WHOLE, Block
 from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.formula import Formula, Read
-from pallas_kernels.layer_chains import Gated, rms_norm
+from pallas_kernels.layer_chains import Gated, gathered, rms_norm
 from pallas_kernels.plans import BLOCK_1X128, BLOCK_128X128, Tiles
-from pallas_kernels.prologues import Aligned, Chain, Plain, Prologue
+from pallas_kernels.prologues import Aligned, Chain, InUse, Plain, Prologue
 from pallas_kernels.scaling import TensorScaling
 
 from .._gpus.candidates import CUBLASLT, EPILOGUES, VARIANTS, variant_of
@@ -41,7 +41,8 @@ SCALES = {
     "block": (BLOCK_1X128, BLOCK_128X128),
     "1D1D": (BLOCK_1X128, BLOCK_1X128),
 }
-DEFAULT_KERNELS = (*(kind + name for kind in ("", "grouped ") for name in ("tensor", "row", "block")), "attention")
+_FP8_KERNELS = tuple(kind + name for kind in ("", "grouped ") for name in ("tensor", "row", "block"))
+DEFAULT_KERNELS = (*_FP8_KERNELS, "grouped 16-bit", "attention")
 TUNED_KERNELS = (*VARIANTS, *EPILOGUES)
 """The kernels that only a tuning table turns on."""
 
@@ -62,6 +63,8 @@ def cases_of(backend: KernelBackend, kernels: str) -> Iterator[Case]:
     """`kernels` is one of `DEFAULT_KERNELS` or `TUNED_KERNELS`."""
     if kernels == "attention":
         return _attention(backend)
+    if kernels == "grouped 16-bit":
+        return _unquantized(backend)
     if kernels in TUNED_KERNELS:
         return _epilogue(backend, kernels) if kernels in EPILOGUES else _variant(backend, kernels)
     return (_grouped if kernels.startswith("grouped") else _dense)(backend, kernels.removeprefix("grouped "))
@@ -102,8 +105,13 @@ def gemm_arguments(gemm: Gemm, group_tiles: tuple[int, ...] | None = None) -> Ge
     return a, b, offsets, SwiGLUAmax() if gemm.epilogue else None
 
 
-def comparable(result: Product, epilogue: FusedEpilogue | None) -> object:
-    """Divides what an epilogue found by what `xla` finds in the GEMM's own result, whose rounding can move it by 2%."""
+def comparable(result: Product, epilogue: FusedEpilogue | None, offsets: Array | None = None) -> object:
+    """Divides what an epilogue found by what `xla` finds in the GEMM's own result, whose rounding can move it by 2%.
+
+    With groups along m, it clears the rows that are in none.
+    """
+    if offsets is not None:
+        return jax.tree.map(lambda x: x if x.ndim == 3 else _in_groups(x, offsets[-1]), result)
     if epilogue is None or not isinstance(result, tuple):
         return result
     (y, own), (_, again) = result, REFERENCE.second_pass(epilogue, result[0])
@@ -132,6 +140,10 @@ def biased_gelu(x: Array, bias: Array) -> Chain:
     return Chain((x, bias), formula, x.dtype)
 
 
+def _in_groups(x: Array, rows: Array) -> Array:
+    return jnp.where(jnp.arange(len(x))[:, None] < rows, x, 0)
+
+
 def _normal(rows: int, columns: int, dtype: DTypeLike = BF16) -> Array:
     """The rows differ in size, so that a misplaced scale shows."""
     random = np.random.default_rng([rows, columns])
@@ -146,7 +158,7 @@ def _gemm(shape: Sequence[int], scales: str, promote: bool, out_dtype: jnp.dtype
 
 def _gemm_case(name: str, gemm: Gemm, tiles: Tiles | None = None, group_tiles: tuple[int, ...] | None = None) -> Case:
     def run(backend: Backend, a: QArray, b: QArray, offsets: Array | None, epilogue: FusedEpilogue | None) -> object:
-        return comparable(backend.gemm(gemm, a, b, offsets, epilogue, tiles=tiles), epilogue)
+        return comparable(backend.gemm(gemm, a, b, offsets, epilogue, tiles=tiles), epilogue, offsets)
 
     return Case(name, run, gemm_arguments(gemm, group_tiles), must_call=cublaslt.CALL if tiles == CUBLASLT else "")
 
@@ -208,12 +220,58 @@ def _grouped(backend: KernelBackend, scales: str) -> Iterator[Case]:
         yield Case("the cast that aligns groups, from a guess", _from_a_guess, [x, np.float32(2)])
     yield Case("the cast of the groups' weights", cast_weights, [_normal(len(tiles) * n, k, F32).reshape(-1, n, k)])
     rows = sum(tiles) * GROUP_ROWS
+    yield from _rows_of_experts(block, rows, k)
+    for epilogue in (SwiGLUAmax.name, SwiGLUGradAmax.name) if scales == "tensor" else ():
+        gemm = _gemm((rows, k, 2 * n if backend.interpret else n), "row", False, BF16)
+        gemm = dataclasses.replace(gemm, groups=len(tiles), epilogue=epilogue)
+        yield _gemm_case(f"the grouped GEMM with {epilogue}", gemm, group_tiles=tiles)._replace(tolerance=0.02)
     for promote in (True,) if scales == "block" else (False, True):
         gemm = dataclasses.replace(_gemm((rows, k, n), scales, promote, BF16), groups=len(tiles))
         yield _gemm_case("the GEMM grouped along M", gemm, group_tiles=tiles)
     gemm = _gemm((k, rows, n), "1D1D" if scales == "block" else scales, True, F32)
     gemm = dataclasses.replace(gemm, groups=len(tiles), groups_along_k=True)
     yield _gemm_case("the GEMM grouped along K", gemm, group_tiles=tiles)
+
+
+def _rows_of_experts(block: Block, rows: int, width: int) -> Iterator[Case]:
+    """The casts of a buffer whose last tile is not in use."""
+
+    def cast(backend: Backend, source: Chain) -> object:
+        x = cast_matrix(backend, source, E4M3, block, grouped=True, row_sums=source.formula.summed is not None)
+        assert x.rowwise is not None
+        assert x.columnwise is not None
+        sums = None
+        if source.formula.summed is not None:
+            sums = (x.row_sums if isinstance(backend, KernelBackend) else source.row_sums())[:rows]  # type: ignore[index]
+        return x.rowwise.dequantize()[:rows], x.columnwise.dequantize()[:, :rows], sums
+
+    size, tokens = rows + GROUP_ROWS, _normal(rows // 2 + 3, width, E4M3)
+    in_use = InUse(rows=jnp.full((1, 1), rows, jnp.int32), expected=rows)
+    indices = jnp.asarray(np.random.default_rng(0).integers(0, len(tokens) + 8, (size, 1), np.int32))
+    scales = _normal(size, width // block[1] if block == BLOCK_1X128 else 1, F32)
+    yield Case("the cast that gathers rows", cast, [gathered(tokens, indices, scales, BF16, in_use)])
+    swiglu = Gated(_normal(size, 2 * width), row_scale=_normal(size, 1, F32), in_use=in_use)
+    yield Case("the cast that gives the gates' gradient", cast, [swiglu.chain(BF16, False, _normal(size, width))])
+
+
+def _unquantized(backend: KernelBackend) -> Iterator[Case]:
+    def run(gemm: Gemm, backend: Backend, a: Array, b: Array, offsets: Array) -> object:
+        return comparable(backend.unquantized_gemm(gemm, a, b, offsets), None, offsets)
+
+    tiles, k, n = ((1, 0, 1), 128, 256) if backend.interpret else ((1, 0, 6, 12, 2), 1280, 2048)
+    offsets, groups = jnp.asarray(np.cumsum([0, *tiles]) * GROUP_ROWS, jnp.int32), len(tiles)
+    rows = (sum(tiles) + 1) * GROUP_ROWS
+    x, w, dy = _normal(rows, k), _normal(groups * k, n).reshape(groups, k, n), _normal(rows, n)
+    for name, shape, operands, transposed in (
+        ("forward", (rows, k, n), (x, w), (False, True)),
+        ("dgrad", (rows, n, k), (dy, w), (False, False)),
+        ("wgrad", (k, rows, n), (x, dy), (True, True)),
+    ):
+        gemm = _gemm(shape, "tensor", False, F32 if name == "wgrad" else BF16)
+        gemm = dataclasses.replace(
+            gemm, dtypes=(BF16, BF16), groups=groups, groups_along_k=name == "wgrad", transposed=transposed
+        )
+        yield Case(f"the {name} GEMM", functools.partial(run, gemm), [*operands, offsets])
 
 
 def _attention(backend: KernelBackend) -> Iterator[Case]:

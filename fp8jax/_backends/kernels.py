@@ -119,7 +119,8 @@ class KernelBackend(Backend):
             return dataclasses.replace(source, x=pad_to_tiles(source.x, 1))
         if isinstance(source, Chain):
             is_windowed = parts_of(source) > 1 or any(read.windows > 1 for read in source.formula.reads())
-            if not (is_windowed and source.width % TILE):  # Or else a window starts in the middle of a tile.
+            gathers_fp8 = source.indices is None or source.arrays[0].dtype.itemsize == 1
+            if gathers_fp8 and not (is_windowed and source.width % TILE):  # A window must start with a tile.
                 return self._padded_chain(source)
         return Plain(self._pad_rows(pad_to_tiles(source.value(), 1)))
 
@@ -128,14 +129,14 @@ class KernelBackend(Backend):
         arrays, formula, (rows, _) = list(chain.arrays), chain.formula, chain.shape
         for index, kind in {read.array: read.kind for read in formula.reads()}.items():
             x = pad_to_tiles(arrays[index], 1 if kind in ("matrix", "column") else 0)
-            arrays[index] = self._pad_rows(x) if kind == "matrix" else x
+            arrays[index] = self._pad_rows(x) if kind == "matrix" and chain.indices is None else x
         if rows % TILE:
             formula = formula.masked(Read(len(arrays), "row"))
             arrays.append(pad_to_tiles(jnp.ones((rows, 1), jnp.float32), 0))
         if chain.width % TILE:
             formula = formula.masked(Read(len(arrays), "column"))
             arrays.append(pad_to_tiles(jnp.ones((1, chain.width), jnp.float32), 1))
-        return Chain(tuple(arrays), formula, chain.dtype)
+        return dataclasses.replace(chain, arrays=tuple(arrays), formula=formula)
 
 
 def pad_to_tiles(x: Array, *axes: int, value: int = 0, tile: int = TILE) -> Array:
@@ -144,10 +145,8 @@ def pad_to_tiles(x: Array, *axes: int, value: int = 0, tile: int = TILE) -> Arra
 
 
 def plan_of(cast: Cast, block: Block) -> CastPlan:
-    dtype = jnp.dtype(cast.spec.dtype)
-    return CastPlan(
-        block=block, dtype=dtype, rowwise=cast.rowwise, columnwise=cast.columnwise, count=cast.count, sums=cast.sums
-    )
+    copied = {name: getattr(cast, name) for name in ("rowwise", "columnwise", "count", "sums", "row_sums")}
+    return CastPlan(block=block, dtype=jnp.dtype(cast.spec.dtype), **copied)
 
 
 def operand_of(
@@ -165,6 +164,7 @@ def operand_of(
         amax=None if statistics is None else formats.amax(statistics[0]),
         counts=statistics[1:].sum(1) if cast.count and statistics is not None else None,
         sums=results.sums.sum(0, keepdims=True)[:, : shape[1]] if cast.sums else None,
+        row_sums=None if results.row_sums is None else results.row_sums.sum(0)[: shape[0], None],
     )
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.blocks import GROUP_ROWS, PER_TENSOR
-from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUCast, SwiGLUGradAmax
+from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 from pallas_kernels.formula import round_to
 from pallas_kernels.plans import (
     SHARED_ROUNDS,
@@ -89,8 +89,16 @@ class Mosaic(KernelBackend):
         tiles: Tiles | None = None,
         all_reduce: AllReduce | None = None,
     ) -> Product:
-        """An epilogue is fused only where `tiles` or the tuning table says how. Elsewhere it is a second pass."""
-        if epilogue is None or not (tiles := tiles or self.tuned_tiles(gemm)):
+        """An epilogue is fused only where `tiles` or the tuning table says how. Elsewhere it is a second pass.
+
+        A grouped GEMM fuses it wherever the shapes allow.
+        """
+        if offsets is not None and isinstance(epilogue, SwiGLUAmax | SwiGLUGradAmax):
+            plain = dataclasses.replace(gemm, epilogue=None)
+            if gemm.scales is GemmScales.ROW and gemm.n % (TILE * (1 + isinstance(epilogue, SwiGLUAmax))) == 0:
+                y, amaxes = self._along_m(self._gemm_plan(plain, tiles), a, b, offsets, epilogue)
+                return y, round_to(formats.amax(amaxes, 0), gemm.out_dtype).astype(jnp.float32)[:, None]
+        if epilogue is None or gemm.groups or not (tiles := tiles or self.tuned_tiles(gemm)):
             return super().gemm(gemm, a, b, offsets, epilogue, tiles=tiles, all_reduce=all_reduce)
         from pallas_kernels.mosaic.gemm import fused_gemm
 
@@ -109,6 +117,18 @@ class Mosaic(KernelBackend):
             return y, statistics.sum()
         # Rounding keeps the order of values, so only the largest needs it.
         return y[: gemm.m], round_to(formats.amax(statistics), gemm.out_dtype).astype(jnp.float32)
+
+    def unquantized_gemm(
+        self, gemm: Gemm, a: Array, b: Array, offsets: Array, precision: jax.lax.Precision | None = None
+    ) -> Array:
+        from pallas_kernels.mosaic.grouped_gemm import along_k, along_m
+
+        plan = self._gemm_plan(gemm, next(tiles for tiles in self.candidates(gemm) if tiles.cluster == 1))
+        if gemm.groups_along_k:
+            arrays = pad_to_tiles(a, 0, 1)[None], pad_to_tiles(b, 0, 1)[None], None, None
+            return along_k(offsets, *arrays, plan=plan, **self._machine)[:, : gemm.m, : gemm.n]
+        arrays = pad_to_tiles(a, 1)[None], pad_to_tiles(b, 1, 2), None, None
+        return along_m(offsets, None, *arrays, plan=plan, **self._machine)[0][:, : gemm.n]
 
     def gemm_of_rows(self, gemm: Gemm, a: QArray, b: QArray, rows: range) -> Product:
         """The kernel reads the rows where they are. XLA would copy them first."""
@@ -159,7 +179,7 @@ class Mosaic(KernelBackend):
         if amax is None and guess is not None and math.prod(source.shape) < _MOST_COUNTED:
             first, summary = per_tensor.quantize(padded, None, guess, **options)
             results, summary = per_tensor.settle(padded, amaxes(first, math.inf), guess, first, summary, **options)
-            results = results._replace(sums=first.sums)
+            results = results._replace(sums=first.sums, row_sums=first.row_sums)
             counts = None if summary.counts is None else summary.counts.astype(jnp.float32)
         else:
             if amax is None and cast.is_gradient and isinstance(source, Plain) and source.x.size >= _LARGE:
@@ -205,21 +225,29 @@ class Mosaic(KernelBackend):
     def _product(self, gemm: Gemm, a: QArray, b: QArray, offsets: Array | None, tiles: Tiles | None) -> Array:
         if offsets is None:
             return super()._product(gemm, a, b, None, tiles)
-        return (self._along_k if gemm.groups_along_k else self._along_m)(self._gemm_plan(gemm, tiles), a, b, offsets)
+        plan = self._gemm_plan(gemm, tiles)
+        return self._along_k(plan, a, b, offsets) if gemm.groups_along_k else self._along_m(plan, a, b, offsets)[0]
 
-    def _along_m(self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array) -> Array:
+    def _along_m(
+        self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array, epilogue: SwiGLUAmax | SwiGLUGradAmax | None = None
+    ) -> tuple[Array, Array]:
         from pallas_kernels.mosaic.grouped_gemm import along_m
 
         a_scale, b_scale = jax.vmap(lambda b: gemm_scales(plan.scales, a, b), out_axes=(None, 0))(b)
         arrays = pad_to_tiles(a.data, 1)[None], pad_to_tiles(b.data, 1, 2), a_scale[None], b_scale
-        return along_m(offsets, *arrays, plan=plan, **self._machine)[:, : b.shape[1]]
+        y, amaxes = along_m(offsets, epilogue, *arrays, plan=plan, **self._machine)
+        return y[:, : b.shape[1]], amaxes
 
     def _along_k(self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array) -> Array:
         from pallas_kernels.mosaic.grouped_gemm import along_k
 
-        if plan.scales is GemmScales.ROW and a.block != PER_TENSOR:
-            # All tiles of a group have the same scales, so the epilogue applies those of its first tile.
-            scales = [pad_to_tiles(x.scale.T.at[offsets[:-1] // GROUP_ROWS].get(mode="clip"), 1) for x in (a, b)]
+        def by_group(x: QArray) -> Array:
+            """All tiles of a group have the same scales, so the epilogue applies those of its first tile."""
+            scales = x.scale.T if x.block == PER_TENSOR else x.scale.T.at[offsets[:-1] // GROUP_ROWS].get(mode="clip")
+            return pad_to_tiles(jnp.broadcast_to(scales, (len(scales), len(x.data))), 1)
+
+        if plan.scales is GemmScales.ROW:
+            scales = [by_group(a), by_group(b)]
         else:
             scales = [scale[None] for scale in gemm_scales(plan.scales, a, b)]
         arrays = pad_to_tiles(a.data, 0)[None], pad_to_tiles(b.data, 0)[None], *scales

@@ -65,7 +65,7 @@ def choose_and_warn(request: Request) -> Backend:
         warn_once(
             f"On a CPU the {backend.name} backend runs in Pallas's interpreter, which is slow. backend='auto' is not."
         )
-    elif request.backend == "auto" and request.target.platform == "gpu":
+    elif request.backend == "auto" and request.target.platform == "gpu" and (request.specs or request.is_attention):
         _warn_if_no_kernels(request.target)
     return backend
 

@@ -1,7 +1,7 @@
 """Grouped GEMMs as a loop of dense ones, one for each tile of rows.
 
 Rows are aligned: group `g` has the rows from `offsets[g]` to `offsets[g + 1]`, which are multiples of `GROUP_ROWS`.
-Padding is zero, and so are the rows past the last group.
+Padding is zero. The rows past the last group may hold anything.
 """
 
 import dataclasses

@@ -40,6 +40,7 @@ class CastInputs(NamedTuple):
     amax: Array | None = None
     guess: Array | None = None
     offsets: Array | None = None
+    row_amax: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,8 @@ class CastEquation(Equation):
         ones = (1,) * (batch_rank + len(self.matrices[0].rows.shape))
         amax = x.amax if self.cast.spec.block == PER_TENSOR else None
         amax, guess = (None if scalar is None else scalar.reshape(ones) for scalar in (amax, guess))
-        inputs = CastInputs(x.source, amax, guess, offsets[None] if self.cast.grouped and offsets is not None else None)
+        offsets = offsets[None] if self.cast.grouped and offsets is not None else None
+        inputs = CastInputs(x.source, amax, guess, offsets, x.row_amax)
         return jax.tree.unflatten(jax.tree.structure(self.results), self.bind(cast_p, batch_rank, inputs))
 
     @property
@@ -85,6 +87,7 @@ class CastEquation(Equation):
             amax=ResultType(Matrix(), jnp.float32) if cast.count else None,  # type: ignore[arg-type]
             counts=ResultType(unsharded((3,), ()), jnp.float32) if cast.count else None,  # type: ignore[arg-type]
             sums=ResultType(matrix, jnp.float32, (WHOLE, 1)) if cast.sums else None,  # type: ignore[arg-type]
+            row_sums=ResultType(matrix, jnp.float32, PER_ROW) if cast.row_sums else None,  # type: ignore[arg-type]
         )
 
     def partitioned(self, sizes: Sizes, operands: Operands, specs: Sequence[Spec]) -> Self:
@@ -118,6 +121,9 @@ class CastEquation(Equation):
             x = backend.cast(cast, inputs.source, scales=scales)
         else:
             x = backend.cast(cast, inputs.source)
+        if cast.row_sums and x.row_sums is None:  # No kernel computed the chain.
+            assert isinstance(inputs.source, Chain)
+            x = dataclasses.replace(x, row_sums=inputs.source.row_sums())
         return self.over_all_shards(x)
 
     @property
@@ -130,6 +136,7 @@ class CastEquation(Equation):
         cast, spec = self.cast, self.matrices[0].spec
         assert cast is not None
         copies = Operand(rowwise=x.rowwise and as_bytes(x.rowwise), columnwise=x.columnwise and as_bytes(x.columnwise))
+        copies = dataclasses.replace(copies, row_sums=x.row_sums)
         if cast.sums:
             copies = dataclasses.replace(copies, sums=lax.psum(x.sums, split_axes(self.matrices[0].rows.spec)))
         if not cast.count or x.amax is None:
@@ -140,6 +147,9 @@ class CastEquation(Equation):
     def _amaxes(self, cast: Cast, backend: Backend, inputs: CastInputs) -> list[Array]:
         """For each copy, the amax of each of `cast.blocks`, from all the elements that share its scale."""
         rows, cols = self.matrices[0]
+        if (known := inputs.row_amax) is not None:
+            of_groups = self._tensor_amax(cast, inputs.offsets, 1, known.T)
+            return [known, jnp.broadcast_to(of_groups, (cols.size, of_groups.shape[1]))]
         of_rows, of_columns = backend.amax(inputs.source, PER_ROW, cast.blocks[1] if cast.grouped else PER_ROW)
         if cast.spec.block == PER_TENSOR:
             # The weight's gradient sums over all examples, so they share the columnwise copy's scale.
@@ -215,6 +225,7 @@ def _without_unused_results(used: list[bool], *rest: object) -> tuple[list[bool]
         rowwise, columnwise = (any(jax.tree.leaves(copy)) for copy in (flags.rowwise, flags.columnwise))
         count, sums = bool(flags.amax or flags.counts), bool(flags.sums)
         columnwise |= sums
+        row_sums = bool(flags.row_sums)
         rowwise |= count and op.cast.rowwise and op.cast.columnwise  # The counts are those of the rowwise copy.
         if rowwise or columnwise:
             parts = (
@@ -222,8 +233,11 @@ def _without_unused_results(used: list[bool], *rest: object) -> tuple[list[bool]
                 (outputs.columnwise, columnwise),
                 ((outputs.amax, outputs.counts), count),
                 (outputs.sums, sums),
+                (outputs.row_sums, row_sums),
             )
-            cast = dataclasses.replace(op.cast, rowwise=rowwise, columnwise=columnwise, count=count, sums=sums)
+            cast = dataclasses.replace(
+                op.cast, rowwise=rowwise, columnwise=columnwise, count=count, sums=sums, row_sums=row_sums
+            )
             kept = jax.tree.leaves([part for part, is_used in parts if is_used])
             eqn = eqn.replace(outvars=kept, params=eqn.params | {"op": dataclasses.replace(op, cast=cast)})
     return [any(used)] * len(eqn.invars), eqn if any(used) else None

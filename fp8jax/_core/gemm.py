@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +13,35 @@ from jax.ad_checkpoint import Recompute
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
 
-from pallas_kernels.blocks import PER_ROW, SCALE_BLOCK, WHOLE
-from pallas_kernels.epilogues import Accumulate, FusedEpilogue, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
+from pallas_kernels.blocks import PER_ROW, PER_TENSOR, SCALE_BLOCK, WHOLE
+from pallas_kernels.epilogues import Accumulate, SquaredNorm, SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
 
-from .._backends import xla_grouped
 from .._backends.base import Backend, Product
 from .._backends.mosaic import Mosaic
 from .._backends.select import kernel_backends
+from .._backends.xla import Xla
 from .._quant.descriptors import Gemm
 from .._quant.operand import Operand
 from .._quant.qarray import QArray, from_bytes, rows_of
 from .._quant.recipes import LHS, Recipe, promote_every, quant_spec
 from .._sharding.collectives import all_reduce_max, gather, reduce, split_axes
-from .._sharding.layout import Dim, Dims, Matrix, Problem, Side, Sizes, Spec, flat, lay_out, most_shards, partition
+from .._sharding.layout import (
+    Axes,
+    Dim,
+    Dims,
+    Matrix,
+    Problem,
+    Side,
+    Sizes,
+    Spec,
+    flat,
+    lay_out,
+    most_shards,
+    partition,
+)
 from .._sharding.local import Operands, ResultType
 from .._sharding.meshes import explicit_sizes, has_auto_axes, mesh_of
+from . import overlap
 from .cast import CastEquation
 from .primitive import Equation, local_primitive
 
@@ -37,7 +51,7 @@ GemmOperand = QArray | Array
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GemmEquation(Equation):
-    """Its matrices are `a`, `b` and the result. A third operand holds the groups' offsets, or an epilogue's arrays.
+    """Its matrices are `a`, `b` and the result. A third operand holds the groups' offsets, an epilogue, or both.
 
     FP8 operands are [m, k] and [n, k]. High-precision ones are not transposed, and their labels tell which side is k:
     "k" in `a` and "j" in `b`. The two letters differ because FSDP shards k in the weight alone.
@@ -54,14 +68,18 @@ class GemmEquation(Equation):
     part: int | None = None  # It computes only this entry of the first dimension of the result's columns.
     has_split_blocks: bool = False  # `b` comes from a cast with a `split_side`.
     is_residual: bool = False  # The backward pass keeps its result.
+    is_crowded: bool = False  # Collectives of other ops run beside it.
 
     def __call__(self, a: GemmOperand, b: GemmOperand, batch_rank: int = 0, offsets: Array | None = None) -> Array:
         more = () if offsets is None else (jnp.expand_dims(offsets, range(len(self.matrices[2].rows.shape))),)
         return self.bind(gemm_p, batch_rank, a, b, *more)[0]
 
-    def with_epilogue(self, a: QArray, b: QArray, epilogue: SwiGLUAmax | SwiGLUGradAmax | SquaredNorm) -> list[Array]:
-        """The result, and the epilogue's number over all shards."""
-        return dataclasses.replace(self, epilogue=epilogue.name, is_whole=True).bind(gemm_p, 0, a, b, epilogue)
+    def with_epilogue(
+        self, a: QArray, b: QArray, epilogue: SwiGLUAmax | SwiGLUGradAmax | SquaredNorm, offsets: Array | None = None
+    ) -> list[Array]:
+        """The result, and the epilogue's number over all shards, or with groups its number for each row."""
+        third = epilogue if offsets is None else (offsets[None], epilogue)
+        return dataclasses.replace(self, epilogue=epilogue.name, is_whole=True).bind(gemm_p, 0, a, b, third)
 
     def with_cast(self, a: QArray, b: QArray, epilogue: SwiGLUCast, cast: CastEquation) -> tuple[Array, Operand]:
         """The result, and what `cast` would make of its SwiGLU."""
@@ -100,7 +118,9 @@ class GemmEquation(Equation):
         y = ResultType(self._out, self.dtype)
         if self.cast is not None:
             return y, self.cast.results
-        return y if self.epilogue in (None, Accumulate.name) else (y, ResultType(Matrix(), jnp.float32))
+        if self.epilogue in (None, Accumulate.name):
+            return y
+        return y, ResultType(self._out, jnp.float32, PER_ROW) if self.groups else ResultType(Matrix(), jnp.float32)
 
     def with_hints(self, batch_rank: int, operands: Operands) -> tuple[Self, Operands]:
         """Where the tokens and a weight's columns share an axis, XLA lets the larger array keep it.
@@ -143,11 +163,13 @@ class GemmEquation(Equation):
         return dataclasses.replace(self, matrices=(*(matrix if last else matrix.T for matrix, last in pairs), layout.y))
 
     def run(self, backend: Backend | None, operands: Operands) -> Product:
-        a, b, *more = self._gathered(operands)
         out, k = self._out, self._along_k[0].cols
         over = tuple(axis for axis in split_axes(k.spec) if axis not in flat(k.extra))
-        if backend is not None and (over or any(matrix.gathered_axes for matrix in self.matrices)):
+        if backend is not None and (self.is_crowded or over or any(matrix.gathered_axes for matrix in self.matrices)):
             backend = backend.beside_collectives()
+        if backend is not None and (pieces := self._in_pieces(backend, operands, over)) is not None:
+            return pieces
+        a, b, *more = self._gathered(self._tied(operands))
         dtype = self.dtype
         if self.name == "wgrad" and (over or out.gathered_axes) and dtype.itemsize > 2:
             dtype = jnp.dtype(self.recipe.reduction_dtype or dtype)
@@ -169,6 +191,8 @@ class GemmEquation(Equation):
             if isinstance(extra, Operand):
                 assert self.cast is not None
                 return y, self.cast.over_all_shards(extra)
+            if self.groups:
+                return y, extra
             is_sum = self.epilogue == SquaredNorm.name
             return y, lax.psum(extra, split_axes(out.spec)) if is_sum else all_reduce_max(extra, out.spec)
         return (reduce(y, out.T, over).T if flipped else reduce(y, out, over)).astype(self.dtype)
@@ -190,17 +214,34 @@ class GemmEquation(Equation):
         """The operands' matrices, with the contraction last."""
         return [matrix if last else matrix.T for matrix, last in zip(self.matrices, self._contracting, strict=False)]
 
-    def _gathered(self, operands: Operands) -> list:
-        pair: list = list(operands[:2])
+    def _tied(self, operands: Operands) -> list:
+        """Without this tie to the gradient, XLA reuses the forward pass's gather, and keeps all of it until now."""
         residual = {"dgrad": 1, "wgrad": 0}.get(self.name)
-        if residual is not None and self.matrices[residual].gathered_axes:
-            # Without this tie to the gradient, XLA reuses the forward pass's gather, and keeps all of it until now.
-            pair = lax.optimization_barrier(pair)
-        a, b = map(gather, pair, self.matrices)
+        is_gathered = residual is not None and self.matrices[residual].gathered_axes
+        return [*(lax.optimization_barrier(operands[:2]) if is_gathered else operands[:2]), *operands[2:]]
+
+    def _gathered(self, operands: list) -> list:
+        a, b = map(gather, operands[:2], self.matrices)
         if self.has_split_blocks:
             scale = b.scale[:: SCALE_BLOCK // b.block[0], :: SCALE_BLOCK // b.block[1]]
             b = dataclasses.replace(b, scale=scale, block=(SCALE_BLOCK, SCALE_BLOCK))
         return [a, b, *operands[2:]]
+
+    def _in_pieces(self, backend: Backend, operands: Operands, over: Axes) -> Array | None:
+        """Under tensor parallelism, the same product in pieces that hide each other's collectives, if that pays."""
+        if self.name == "wgrad" or self.groups or self.epilogue or self.part is not None:
+            return None
+        (tokens, _, out), (a, b) = self.matrices, self._tied(operands)[:2]
+        if a.tensor_scale is not None or a.block[0] > 1:
+            return None
+        with jax.named_scope(self.name):
+            if not out.gathered_axes and not over and (count := overlap.gathered_pieces(tokens, out, self.dtype)) > 1:
+                b = self._gathered([a, b])[1]
+                return overlap.gathering(lambda a: self._product(backend, a, b, self.dtype, None), a, tokens, count)
+            if over and (count := overlap.scattered_pieces(out)) > 1:
+                a, b = self._gathered([a, b])
+                return overlap.scattering(functools.partial(self._product, backend, a, b, self.dtype), out, over, count)
+        return None
 
     def _describe(self, a: QArray, b: QArray, m: int, k: int, n: int, dtype: jnp.dtype) -> Gemm:
         groups_along_k = bool(self.groups) and self.name == "wgrad"
@@ -227,17 +268,17 @@ class GemmEquation(Equation):
         b: GemmOperand,
         dtype: jnp.dtype,
         rows: range | None,
-        third: FusedEpilogue | Array | None = None,
+        third: Any = None,
     ) -> Product:
-        offsets = third[0] if self.groups and isinstance(third, Array) else None
+        offsets, epilogue = (third if self.epilogue else (third, None)) if self.groups else (None, third)
+        offsets = None if offsets is None else offsets[0]
         if self.groups and self.name != "wgrad":
             b = jax.tree.map(lambda x: x.reshape(self.groups, -1, x.shape[-1]), b)
         if backend is None or not isinstance(a, QArray) or not isinstance(b, QArray):
-            return self._high_precision(a, b, dtype, offsets)  # type: ignore[arg-type]
+            return self._high_precision(backend, a, b, dtype, offsets)  # type: ignore[arg-type]
         if rows is not None:
             gemm = self._describe(a, b, a.shape[0], a.shape[1], len(rows), dtype)
             return backend.gemm_of_rows(gemm, from_bytes(a), from_bytes(b), rows)
-        epilogue = None if isinstance(third, Array) else third
         if isinstance(epilogue, Accumulate):
             stack = epilogue.stack.reshape(self.matrices[2].rows.shape[0], -1, epilogue.stack.shape[1])
             epilogue = Accumulate(stack=stack, index=epilogue.index.reshape(1))
@@ -245,13 +286,26 @@ class GemmEquation(Equation):
         gemm, all_reduce = self._describe(a, b, m, k, n, dtype), self.cast.all_reduce if self.cast else None
         return backend.gemm(gemm, from_bytes(a), from_bytes(b), offsets, epilogue, all_reduce=all_reduce)
 
-    def _high_precision(self, a: Array, b: Array, dtype: jnp.dtype, offsets: Array | None) -> Array:
+    def _high_precision(
+        self, backend: Backend | None, a: Array, b: Array, dtype: jnp.dtype, offsets: Array | None
+    ) -> Array:
         if offsets is None:
             dims = ((self._contracting[:1], self._contracting[1:]), ((), ()))
             return lax.dot_general(a, b, dims, self.precision, jnp.promote_types(dtype, a.dtype)).astype(dtype)
-        a, b = (x if last else x.mT for x, last in zip((a, b), self._contracting, strict=True))
-        of_tile = functools.partial(jnp.inner, precision=self.precision, preferred_element_type=jnp.float32)
-        return (xla_grouped.along_k if self.name == "wgrad" else xla_grouped.along_m)(of_tile, a, b, offsets, dtype)
+        m, k, n = self.shape
+        gemm = Gemm(
+            m=m,
+            k=k,
+            n=n,
+            dtypes=(a.dtype, b.dtype),
+            blocks=(PER_TENSOR, PER_TENSOR),
+            out_dtype=dtype,
+            promote=False,
+            groups=self.groups,
+            groups_along_k=self.name == "wgrad",
+            transposed=(not self._contracting[0], not self._contracting[1]),
+        )
+        return (backend or Xla(tensor_cores=False)).unquantized_gemm(gemm, a, b, offsets, self.precision)
 
 
 def _saved_as_a_dot(

@@ -19,6 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels.blocks import PER_TENSOR, SCALE_BLOCK
 from pallas_kernels.epilogues import SwiGLUAmax, SwiGLUCast, SwiGLUGradAmax
+from pallas_kernels.prologues import Chain
 
 from .._backends.base import Request
 from .._quant import formats, tally
@@ -58,6 +59,7 @@ class Backward(NamedTuple):
     known: Operand
     dw: Array | None
     tally: Array | None
+    row_sums: Array | None = None  # those of the gradient's chain, if it has any
 
 
 def saved(x: Tree) -> Tree:
@@ -90,11 +92,17 @@ class LinearPlan:
     examples: int = 0  # how many of x's row dimensions come from `vmap`
     groups: int = 0  # on one device
     is_residual: bool = False  # The backward pass keeps y too.
+    has_gathered_weight: bool = False  # The FP8 copies of w come gathered. Its gradient is still scattered.
+
+    @property
+    def weight_copies(self) -> Matrix:
+        """How the FP8 copies of `w` are stored."""
+        return self.layout.w.gathered() if self.has_gathered_weight else self.layout.w
 
     @property
     def split_side(self) -> int | None:
         """The side of `w` whose shards cut its scale blocks, and are gathered."""
-        sides = enumerate(self.layout.w if self.settings.has_square_blocks else ())
+        sides = enumerate(self.weight_copies if self.settings.has_square_blocks else ())
         return next((index for index, side in sides if any(side.extra) and side.size % SCALE_BLOCK), None)
 
     def forward(
@@ -135,10 +143,13 @@ class LinearPlan:
             dx, known = self._gemm("dgrad", self._for("dgrad", GRADIENT, dy, dy.rowwise), w, offsets, epilogue)
         if x is not None:
             dw, _ = self._gemm("wgrad", x, self._for("wgrad", GRADIENT, dy, dy.columnwise), offsets)
-        if self.layout.w.gathered_axes:
-            # With this tie, XLA gathers w during wgrad and scatters dw during dgrad. Without it, all wgrads come last.
+        if any(matrix.gathered_axes for matrix in self.layout[1:]):
+            # With this tie, each GEMM hides the other's collectives. Without it, all wgrads come last.
             dx, known, dw = jax.lax.optimization_barrier((dx, known, dw))
-        return Backward(dx, known, dw, None if state is None else self._tally((*statistics, _statistics(dy)), state))
+        counted = None if state is None else self._tally((*statistics, _statistics(dy)), state)
+        if dy.row_sums is None and _has_row_sums(dy):  # No cast has read the gradient.
+            dy = Operand(row_sums=jax.tree.map(lambda x: x.reshape(len(x), -1), dy.source).row_sums())
+        return Backward(dx, known, dw, counted, dy.row_sums)
 
     def with_x(self, residuals: Residuals, x: Operand) -> Residuals:
         """Adds `x` to residuals that were saved without it."""
@@ -165,11 +176,14 @@ class LinearPlan:
         matrix, batch_rank = self._matrix(tensor), self._batch_rank(tensor)
         if batch_rank and spec.block == PER_TENSOR:  # Each member of a batch, and each group's weight, has its own.
             x = dataclasses.replace(x, amax=None)
+        if x.row_amax is not None:  # With a power of two, values that were in FP8 already are not rounded again.
+            spec = spec._replace(pow2=True, delay=None)
         cast = Cast(
             spec=spec,
             rowwise=bool(rowwise),
             columnwise=bool(columnwise),
-            count=count and state is not None,
+            count=count and state is not None and x.counts is None,
+            row_sums=_has_row_sums(x),
             examples=0 if tensor == RHS else self.examples,
             grouped=offsets is not None and not spec.delay,  # One history serves all groups, so they share its scale.
             is_gradient=tensor == GRADIENT,
@@ -179,6 +193,8 @@ class LinearPlan:
             matrices=(matrix,), request=self.request, cast=cast, is_weight=tensor == RHS, is_whole=offsets is not None
         )
         made = with_residual_named(equation(x, batch_rank, tally.guess(state, spec.delay, tensor), offsets), tensor)
+        if x.counts is not None:
+            made = dataclasses.replace(made, amax=x.amax, counts=x.counts)
         return dataclasses.replace(
             made, source=x.source, rowwise=made.rowwise or x.rowwise, columnwise=made.columnwise or x.columnwise
         )
@@ -188,7 +204,7 @@ class LinearPlan:
         if self.waits_for_amax(LHS):
             return SwiGLUAmax(gelu)
         spec = self._spec("forward", LHS)
-        if spec is None or self.examples or (guess := tally.guess(state, spec.delay, LHS)) is None:
+        if spec is None or self.examples or self.groups or (guess := tally.guess(state, spec.delay, LHS)) is None:
             return None
         cast = Cast(spec=spec, count=True)
         equation = CastEquation(matrices=(self.layout.x,), request=self.request, cast=cast)
@@ -226,9 +242,15 @@ class LinearPlan:
         def weight(matrix: Matrix) -> Matrix:
             return matrix.inside_shard_map().stacked(self.groups) if self.groups else matrix
 
+        read = self.weight_copies if is_fp8 else w
         matrices, labels, shape, result = {
-            "forward": ((x, weight(w.T if is_fp8 else w), y), ("mk", "nj" if is_fp8 else "jn"), (m, k, n), GRADIENT),
-            "dgrad": ((y, weight(w), x), ("mk", "nj"), (m, n, k), LHS),
+            "forward": (
+                (x, weight(read.T if is_fp8 else read), y),
+                ("mk", "nj" if is_fp8 else "jn"),
+                (m, k, n),
+                GRADIENT,
+            ),
+            "dgrad": ((y, weight(read), x), ("mk", "nj"), (m, n, k), LHS),
             "wgrad": ((x.T, y.T, weight(w)), ("mk", "nj"), (k, m, n), RHS),
         }[name]
         if name == "wgrad" and not is_fp8:
@@ -236,7 +258,7 @@ class LinearPlan:
         equation = GemmEquation(
             matrices=matrices,
             labels=(*labels, "mn"),
-            request=self.request if is_fp8 else None,
+            request=self.request if is_fp8 else self._unquantized_request,
             is_whole=bool(self.groups),
             name=name,
             shape=shape,
@@ -245,22 +267,38 @@ class LinearPlan:
             dtype=self.dtypes[result],
             groups=self.groups,
             has_split_blocks=is_fp8 and name != "wgrad" and self.split_side is not None,
+            is_crowded=self.has_gathered_weight,
             is_residual=self.is_residual and name == "forward",
         )
         if epilogue and isinstance(a, QArray) and isinstance(b, QArray):
             if isinstance(epilogue, tuple) and equation.fuses(a, b, SwiGLUCast.name):
                 product, copies = equation.with_cast(a, b, *epilogue)
                 return product, with_residual_named(copies, LHS)
+            if not isinstance(epilogue, tuple) and self.groups:
+                product, amaxes = equation.with_epilogue(a, b, epilogue, offsets)
+                return product, Operand(row_amax=amaxes.reshape(-1, 1))
             if not isinstance(epilogue, tuple) and equation.fuses(a, b, epilogue.name):
                 product, amax = equation.with_epilogue(a, b, epilogue)
                 return product, Operand(amax=amax)
         return equation(a, b, self._batch_rank(LHS), offsets), Operand()
+
+    @property
+    def _unquantized_request(self) -> Request | None:
+        """XLA has dense GEMMs in high precision, but no grouped one."""
+        if not self.groups or self.dtypes[LHS].itemsize != 2:
+            return None
+        backend = "auto" if self.request.backend == "triton" else self.request.backend  # Triton has none either.
+        return dataclasses.replace(self.request, specs=(), obstacle=None, backend=backend)
 
     def _tally(self, statistics: tuple[Array | None, ...], state: Array) -> Array:
         batch, m, k, n = self.sizes
         pairs = zip(statistics, (batch * m * k, (self.groups or batch) * k * n, batch * m * n), strict=True)
         tensors = [None if row is None else (row[0], row[1:], elements) for row, elements in pairs]
         return varying_alike(tally.of_one_use(tensors, state.shape[-1]), state)
+
+
+def _has_row_sums(x: Operand) -> bool:
+    return isinstance(x.source, Chain) and x.source.formula.summed is not None
 
 
 def _statistics(x: Operand) -> Array | None:

@@ -43,7 +43,7 @@ def operand_of(x: Checked, role: Role, recipe: Recipe, batch_rank: int = 0) -> O
         return plain
     if isinstance(x, Prepared):
         same_cast = quant_spec(x.recipe, RHS)._replace(delay=None) == quant_spec(recipe, RHS)._replace(delay=None)
-        if not same_cast or batch_rank or role != (x.role or weight_role(x.ndim)):
+        if not same_cast or batch_rank != x.batch_rank or role != (x.role or weight_role(x.ndim)):
             return plain
         return dataclasses.replace(
             plain, rowwise=x.rowwise, columnwise=x.columnwise, amax=x.amax, counts=x.counts, spec=x.spec

@@ -32,8 +32,12 @@ _NOT_EXPORTABLE = "jax.export cannot store how kernels are partitioned over Auto
 class Equation(LocalOp[Backend | None]):
     """The parameters of a cast's or a GEMM's equation."""
 
-    request: Request | None  # None if it quantizes nothing, and so needs no backend
+    request: Request | None  # None if it needs no backend
     is_whole: bool = False  # XLA may not partition it over Auto axes.
+
+    @property
+    def quantizes(self) -> bool:
+        return self.request is not None and bool(self.request.specs)
 
     def bind(self, primitive: Primitive, batch_rank: int, *operands: object) -> list[Array]:
         leaves, tree = jax.tree.flatten(operands)
@@ -108,7 +112,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: object, op: Equation, batch_r
 def _jvp(
     primals: Sequence[Array], tangents: Tangents, *, op: Equation, batch_rank: int, tree: PyTreeDef
 ) -> tuple[list[Array], list[Array]]:
-    if op.request is not None:  # Tangents would pass through the casts, and be flushed to zero.
+    if op.quantizes:  # Tangents would pass through the casts, and be flushed to zero.
         raise NotImplementedError(
             "fp8jax has first-order, reverse-mode gradients only. For a second-order derivative, such as grad of grad "
             "or a Hessian, run these layers with recipe.without_fp8()."

@@ -75,7 +75,9 @@ class WeightOp(Op[Arguments, Array, PlanType, Kept]):
         """The plan for the weight at `index`."""
         settings, mesh, x, w = self.settings[index], mesh_of(args), args.x, args.weights[index]
         dtypes = (x.value.dtype, w.value.dtype, self.dtype)
-        given = _usable(x, mesh, layout.batch, layout.x).rowwise, _usable(w, mesh, layout.batch, layout.w).columnwise
+        of_gathered = _usable(w, mesh, layout.batch, layout.w.gathered()).columnwise if layout.w.gathered_axes else None
+        of_w = of_gathered or _usable(w, mesh, layout.batch, layout.w).columnwise
+        given = _usable(x, mesh, layout.batch, layout.x).rowwise, of_w
         specs = tuple(
             spec._replace(dtype=copy.format, block=copy.block) if copy else spec
             for copy, spec in zip(given, (quant_spec(settings.recipe, tensor) for tensor in (LHS, RHS)), strict=True)
@@ -97,6 +99,7 @@ class WeightOp(Op[Arguments, Array, PlanType, Kept]):
             constant=constant,
             examples=self.examples,
             groups=groups,
+            has_gathered_weight=of_gathered is not None,
         )
 
     def dense_plan(self, linears: Sequence[LinearPlan], problem: Problem) -> WeightPlan:
@@ -108,20 +111,20 @@ class WeightOp(Op[Arguments, Array, PlanType, Kept]):
     def place(self, plan: PlanType, args: Arguments) -> Arguments:
         mesh, first = mesh_of(args), plan.linears[0]
 
-        def laid_out(x: Operand, batch: Spec, matrix: Matrix) -> Operand:
+        def laid_out(x: Operand, batch: Spec, matrix: Matrix, of_copies: Matrix) -> Operand:
             source = Operand.of(reshard(x.value, mesh, batch + matrix.spec)).source
-            return dataclasses.replace(_usable(x, mesh, batch, matrix), source=source, spec=(), is_constant=False)
+            return dataclasses.replace(_usable(x, mesh, batch, of_copies), source=source, spec=(), is_constant=False)
 
         states, gain = jax.tree.map(lambda whole: reshard(whole, mesh, ()), (args.states, args.gain))
         pairs = zip(args.weights, plan.linears, strict=True)
         weights = tuple(
-            laid_out(w if linear.split_side is None else w.without_copies(), linear.layout.batch, linear.layout.w)
-            for w, linear in pairs
+            laid_out(w if of.split_side is None else w.without_copies(), of.layout.batch, of.layout.w, of.weight_copies)
+            for w, of in pairs
         )
         if first.groups:
             x, weights = Operand.of(args.x.value), tuple(map(_cast_in_shards, plan.linears, weights, states))
         else:
-            x = laid_out(args.x, first.layout.batch, first.layout.x)
+            x = laid_out(args.x, first.layout.batch, first.layout.x, first.layout.x)
         return args._replace(x=x, weights=weights, states=states, gain=gain)
 
 

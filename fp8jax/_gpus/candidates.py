@@ -47,9 +47,11 @@ def variant_of(tiles: Tiles) -> str:
 
 def work_of(gemm: Gemm, tiles: Tiles, sms: int) -> cost.Work:
     work = cost.gemm_work(gemm.plan(tiles), gemm.m, gemm.k, gemm.n, sms)
-    if gemm.groups or tiles == CUBLASLT:
-        kind = "grouped" if gemm.groups else f"cublaslt {'promoted' if gemm.promote else 'fast'}"
-        return dataclasses.replace(work, kind=kind, efficiency=1)
+    if gemm.groups:
+        padded = gemm.plan(tiles).grouped_rows / (gemm.k if gemm.groups_along_k else gemm.m)
+        return dataclasses.replace(work, kind="grouped", flops=work.flops * padded, efficiency=1)
+    if tiles == CUBLASLT:
+        return dataclasses.replace(work, kind=f"cublaslt {'promoted' if gemm.promote else 'fast'}", efficiency=1)
     return work
 
 

@@ -36,8 +36,13 @@ def gram_of(x: Array, contracting: tuple[int, ...]) -> Array:
 
 
 def fitted(kernel: Array, nearest: QArray, grams: Array, geometry: Geometry) -> QArray:
-    """An improved `nearest`, the plain rounding of a dense kernel. `grams` has a row for each layer of a stack."""
-    stack = geometry.stack_axes(kernel.shape)
+    """An improved `nearest`, the plain rounding of a dense kernel. `grams` has a row for each layer of a stack.
+
+    Experts are fitted one by one. A layer's row is one matrix for them all, or one for each.
+    """
+    stack, grams = geometry.stack_axes(kernel.shape), grams.reshape(-1, *grams.shape[-2:])
+    if geometry.is_routed:
+        stack, geometry = (*stack, len(stack)), Geometry(geometry.shape[1:])
     data, scale = _fit_stack(kernel, nearest, grams, geometry, stack)
     if any(jax.typeof(kernel).sharding.spec) or len(kernel.devices()) > 1:
         data, scale = jax.device_put((data, scale), (nearest.data.sharding, nearest.scale.sharding))
@@ -66,16 +71,18 @@ def _fit_stack(
         return jnp.moveaxis(x.reshape(*(kernel.shape[axis] for axis in stack), *x.shape[1:]), front, stack)
 
     def fit_layer(layer: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        weight, scale, gram = layer
-        gram = _damped(gram)
+        weight, scale, index = layer
+        gram = _damped(grams[index])
         matrix = weight.astype(jnp.float32).reshape(len(gram), -1)
         if by_feature:
             scale = _best_scales(matrix, jnp.diag(gram), dtype).reshape(scale.shape)
         scales = jnp.broadcast_to(spread(scale, block, weight.shape), weight.shape).reshape(matrix.shape)
         return _round_in_turn(matrix, scales, gram, dtype).reshape(weight.shape), scale
 
+    count = math.prod(kernel.shape[axis] for axis in stack)
     with jax.default_matmul_precision("highest"):
-        data, scale = lax.map(fit_layer, (layers(kernel), layers(nearest.scale), grams))
+        indices = jnp.arange(count) // (count // len(grams))
+        data, scale = lax.map(fit_layer, (layers(kernel), layers(nearest.scale), indices))
     return stacked(data), stacked(scale)
 
 

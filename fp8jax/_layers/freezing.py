@@ -17,7 +17,7 @@ from .._quant import formats
 from .._quant.frozen import frozen_weight, with_contraction_last
 from .._quant.qarray import QArray
 from .._quant.recipes import RHS, Recipe, quant_spec
-from .fitting import fitted, gram_of
+from .fitting import fitted
 from .geometry import Geometry
 from .report import Layer
 
@@ -49,14 +49,14 @@ class Probe:
     scale: Array
     readings: _Readings = dataclasses.field(metadata={"static": True})
 
-    def record(self, x: Array, contracting: tuple[int, ...] | None, y: Array, exact: Array) -> Array:
+    def record(self, x: Array, gram_of: Callable[[Array], Array] | None, y: Array, exact: Array) -> Array:
         """Returns `exact`, made to depend on the callback: Linen's `nn.scan` refuses one with a declared effect.
 
-        `contracting` has the axes of `x` that meet the kernel's first axes, or is None if the product is not dense.
+        `gram_of(x)` is [k, k], or [experts, k, k]. It is None if the kernel cannot be fitted.
         """
         reference = exact.astype(jnp.float32)
         values = jnp.stack([formats.amax(x), jnp.sum((y.astype(jnp.float32) - reference) ** 2), jnp.sum(reference**2)])
-        gram = gram_of(x, contracting) if self.readings.wants_grams and contracting else None
+        gram = gram_of(x) if self.readings.wants_grams and gram_of else None
         arguments = jax.lax.stop_gradient((self.slot.reshape(()), values, gram))
         scalar = jax.ShapeDtypeStruct((), jnp.float32)
         zero = jax.pure_callback(self.readings.add, scalar, *arguments, vmap_method="sequential")
@@ -149,7 +149,8 @@ def decide(
             return Outcome(None, None, errors[path], f"left in high precision, as one of the worst {keep_worst}")
         why = "frozen and fitted" if path in grams else "frozen"
         if path in input_scales:
-            why += ", with a static input scale"
+            is_routed = candidates[path].geometry.is_routed
+            why += "; its input scale is only for exports" if is_routed else ", with a static input scale"
         if fit and path in measured and path not in grams:
             why += "; rounded to nearest, as only a dense product with no batch axes can be fitted"
         if run is not None and path not in measured:

@@ -18,6 +18,11 @@ class Geometry(NamedTuple):
     groups: int = 1
     taps: int = 1  # of a convolution's window
 
+    @property
+    def is_routed(self) -> bool:
+        """Whether its batch is of experts."""
+        return False
+
     @classmethod
     def of_dense(cls, shape: Sequence[int], batch_rank: int, contracting_rank: int) -> "Geometry":
         return cls(tuple(shape), tuple(range(batch_rank, batch_rank + contracting_rank)), tuple(range(batch_rank)))

@@ -17,6 +17,7 @@ from .._quant.qarray import QArray, quantize
 from .._quant.recipes import Recipe, for_layers
 from .._quant.state import ScaleState
 from .._transforms.selection import why_not_dtypes
+from .fitting import gram_of
 from .freezing import Probe
 from .geometry import Geometry
 
@@ -49,20 +50,22 @@ class Site:
 
         (of_x, of_w), (batch, _) = dimension_numbers
         is_dense = not batch and tuple(of_w) == tuple(range(len(of_w)))
-        return self._multiply(op, x, w, contracting=tuple(of_x) if is_dense else None, **kwargs)
+        return self.multiply(
+            op, x, w, functools.partial(gram_of, contracting=tuple(of_x)) if is_dense else None, **kwargs
+        )
 
     def conv_general_dilated(self, x: Array, w: Any, *args: Any, **kwargs: Any) -> Array:
-        return self._multiply(lambda x, w, **options: conv_general_dilated(x, w, *args, **options), x, w, **kwargs)
+        return self.multiply(lambda x, w, **options: conv_general_dilated(x, w, *args, **options), x, w, **kwargs)
 
     def einsum(self, subscripts: str, x: Array, w: Any, **kwargs: Any) -> Array:
-        return self._multiply(functools.partial(einsum, subscripts), x, w, **kwargs)
+        return self.multiply(functools.partial(einsum, subscripts), x, w, **kwargs)
 
-    def _multiply(
+    def multiply(
         self,
         op: Callable[..., Array],
         x: Array,
         w: Any,
-        contracting: tuple[int, ...] | None = None,
+        gram: Callable[[Array], Array] | None = None,
         preferred_element_type: Any = None,
         **kwargs: Any,
     ) -> Array:
@@ -76,7 +79,7 @@ class Site:
             return op(lhs, w, recipe=recipe)
         exact = op(x, w, recipe=self.recipe.without_fp8())
         frozen = QArray(self.probe.data, self.probe.scale, self.geometry.block(self.recipe), w.dtype)
-        return self.probe.record(x, contracting, op(lhs, frozen, recipe=recipe), exact)
+        return self.probe.record(x, gram, op(lhs, frozen, recipe=recipe), exact)
 
 
 def refuse_obstacle(layer: Any) -> None:

@@ -16,7 +16,8 @@ from jax.sharding import AbstractMesh
 from pallas_kernels.blocks import SCALE_BLOCK
 from pallas_kernels.epilogues import SwiGLUGradAmax
 from pallas_kernels.formula import round_to
-from pallas_kernels.layer_chains import Gated, rms_norm
+from pallas_kernels.layer_chains import Gated, rms_norm, rows_in_use
+from pallas_kernels.prologues import Chain, InUse
 
 from .._core.cast import materialize
 from .._core.linear import LinearPlan, Residuals, saved
@@ -61,26 +62,39 @@ def norm_gradients(norm: Norm | None, dy: Array | None) -> tuple[Array | None, A
     return round_to(norm.inv_rms * (grad - unit * mean), norm.x.dtype), d_gain
 
 
+class Rows(NamedTuple):
+    """The rows of one device's experts."""
+
+    offsets: Array  # [experts + 1]
+    gates: Array  # float32 [rows, 1]
+    in_use: InUse
+
+
 class MlpResiduals(NamedTuple):
     up: Residuals
     gate_up: QArray | Array
     channel_scale: Array | None
     down: Residuals
+    rows: Rows | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedMlp:
-    """The two passes of `(silu(x @ gate) * (x @ up)) @ down`, for a dense layer or for groups of rows."""
+    """The two passes of `(silu(x @ gate) * (x @ up)) @ down`, for a dense layer or for groups of rows.
+
+    A router's gates multiply the input of `down`. Their gradient then needs nothing that the MLP does not keep anyway.
+    """
 
     gelu: bool = False
     fp8_residuals: bool = False
     smooth: bool = False
 
     def forward(
-        self, linears: Sequence[LinearPlan], args: Arguments, keep: bool, keep_x: bool, offsets: Array | None = None
+        self, linears: Sequence[LinearPlan], args: Arguments, keep: bool, keep_x: bool, rows: Rows | None = None
     ) -> tuple[Array, MlpResiduals]:
         """Without `keep_x`, the caller adds `x` to the residuals of `up` before the backward pass."""
         (up, down), (w_up, w_down), (of_up, of_down) = linears, args.weights, args.states
+        offsets = None if rows is None else rows.offsets
         epilogue = down.swiglu_epilogue(self.gelu, of_down) if self._takes_epilogues(linears) else None
         gate_up, known, kept = up.forward(args.x, w_up, of_up, dx=keep, dw=keep_x, offsets=offsets, epilogue=epilogue)
         channel_scale, dtype = None, down.dtypes[LHS]
@@ -88,19 +102,21 @@ class GatedMlp:
             channel_scale = _balance(materialize(Gated(gate_up).chain(dtype, self.gelu), down.layout.x), w_down.value)
             w_down = Operand.of((w_down.value / channel_scale[:, None]).astype(w_down.value.dtype))
         stash = keep and self.fp8_residuals and up.settings.recipe.uses_fp8
-        hidden = dataclasses.replace(known, source=_gated(gate_up, channel_scale).chain(dtype, self.gelu))
+        hidden = _with_source(known, gated(gate_up, channel_scale, rows).chain(dtype, self.gelu), rows)
         result = down.forward(hidden, w_down, of_down, dx=keep, dw=keep and not stash, offsets=offsets)
         copy = None
         if stash:
             spec = QuantSpec(dtype=quant_spec(up.settings.recipe, LHS).dtype, block=(1, SCALE_BLOCK), pow2=True)
-            copy = saved(up.cast(GRADIENT, Operand.of(gate_up), None, spec, None, offsets).rowwise)
+            both = Operand.of(gate_up) if rows is None else Operand(source=rows_in_use(gate_up, rows.in_use))
+            copy = saved(up.cast(GRADIENT, both, None, spec, None, offsets).rowwise)
         return result.y, MlpResiduals(
-            up=kept, gate_up=copy or gate_up, channel_scale=channel_scale, down=result.residuals
+            up=kept, gate_up=copy or gate_up, channel_scale=channel_scale, down=result.residuals, rows=rows
         )
 
-    def backward(self, linears: Sequence[LinearPlan], residuals: MlpResiduals, dy: Array) -> Arguments:
-        (up, down), kept = linears, residuals.down
-        hidden, dtype = _gated(residuals.gate_up, residuals.channel_scale), down.dtypes[LHS]
+    def backward(self, linears: Sequence[LinearPlan], residuals: MlpResiduals, dy: Operand) -> Arguments:
+        """With `Rows`, the gradient of the routing is that of their gates."""
+        (up, down), kept, rows = linears, residuals.down, residuals.rows
+        hidden, dtype = gated(residuals.gate_up, residuals.channel_scale, rows), down.dtypes[LHS]
         if kept.x is None and not down.constant[1]:
             # Without this tie to the cotangent, XLA may compute the product in the forward pass, and keep it.
             hidden, dy = lax.optimization_barrier((hidden, dy))
@@ -108,12 +124,13 @@ class GatedMlp:
         epilogue = None
         if up.waits_for_amax(GRADIENT) and self._takes_epilogues(linears) and hidden.gate_up_scale is None:
             epilogue = SwiGLUGradAmax(gate_up=hidden.gate_up, gelu=self.gelu)
-        d_hidden, known, d_down, down_tally = down.backward(kept, Operand.of(dy), epilogue)
+        d_hidden, known, d_down, down_tally, _ = down.backward(kept, dy, epilogue)
         assert d_hidden is not None
         if d_down is not None and residuals.channel_scale is not None:
             d_down = (d_down / residuals.channel_scale[:, None]).astype(d_down.dtype)
-        first = up.backward(residuals.up, Operand(source=hidden.chain(dtype, self.gelu, d_hidden), amax=known.amax))
-        return Arguments.gradients(first.dx, (first.dw, d_down), (first.tally, down_tally))
+        first = up.backward(residuals.up, _with_source(known, hidden.chain(dtype, self.gelu, d_hidden), rows))
+        routing = () if rows is None else (first.row_sums,)
+        return Arguments.gradients(first.dx, (first.dw, d_down), (first.tally, down_tally), routing=routing)
 
     def _takes_epilogues(self, linears: Sequence[LinearPlan]) -> bool:
         """An epilogue applies no channel scales, and has one dtype for its input and its output."""
@@ -167,7 +184,7 @@ class NormMlp(WeightOp[WeightPlan, tuple[Norm | None, MlpResiduals]]):
         return y, (norm, residuals)
 
     def backward(self, plan: WeightPlan, residuals: tuple[Norm | None, MlpResiduals], dy: Array) -> Arguments:
-        gradients = self.mlp.backward(plan.linears, residuals[1], dy)
+        gradients = self.mlp.backward(plan.linears, residuals[1], Operand.of(dy))
         dx, d_gain = norm_gradients(residuals[0], gradients.x.value)
         return gradients._replace(x=Operand.of(dx), gain=d_gain)
 
@@ -179,11 +196,19 @@ def _after_norm(op: WeightOp, args: Arguments, problem: Problem, out: Spec | Non
     return dataclasses.replace(op.plan_linear(args, 0, problem, layout), is_residual=True)
 
 
-def _gated(gate_up: QArray | Array, channel_scale: Array | None) -> Gated:
+def gated(gate_up: QArray | Array, channel_scale: Array | None, rows: Rows | None) -> Gated:
     if channel_scale is not None:
         channel_scale = jnp.expand_dims(channel_scale, range(gate_up.ndim - 2))
     data, scale = (from_bytes(gate_up).data, gate_up.scale) if isinstance(gate_up, QArray) else (gate_up, None)
-    return Gated(gate_up=data, gate_up_scale=scale, channel_scale=channel_scale)
+    dense = Gated(gate_up=data, gate_up_scale=scale, channel_scale=channel_scale)
+    return dense if rows is None else dense._replace(row_scale=rows.gates, in_use=rows.in_use)
+
+
+def _with_source(known: Operand, source: Chain, rows: Rows | None) -> Operand:
+    """`known` is what an epilogue found, which is before the gates."""
+    if rows is not None and known.row_amax is not None:
+        known = dataclasses.replace(known, row_amax=known.row_amax * jnp.abs(rows.gates))
+    return dataclasses.replace(known, source=source)
 
 
 def _balance(hidden: Array, w: Array) -> Array:

@@ -95,7 +95,7 @@ def plan_grouped(
         op.settings[index].block_size,
     )
     w = Matrix(side(sizes, dims[1:2], stored[1:2], fsdp, block), side(sizes, dims[2:], stored[2:], fsdp, block))
-    groups = dims[0].size // shard_count(sizes, dims[0].axes)
+    groups = dims[0].size // shard_count(mesh_of(args).shape, dims[0].axes)
     x, y = (unsharded((_aligned_rows(most_rows, groups),), of.gathered_shape) for of in w)
     m, k, n = ((Dim(size),) for size in (max(expected_rows, 1), w.rows.gathered_size, w.cols.gathered_size))
     return op.plan_linear(args, index, Problem((), m, k, n), Layout(batch=(dims[0].axes,), x=x, w=w, y=y), groups)

@@ -207,7 +207,7 @@ class RaggedDot(WeightOp[_Plan, tuple[Residuals, Groups]]):
 
     def backward(self, plan: _Plan, residuals: tuple[Residuals, Groups], dy: Array) -> Arguments:
         kept, groups = residuals
-        dx, _, dw, tally = plan.linears[0].backward(kept, Operand(source=groups.aligned(dy)))
+        dx, _, dw, tally, _ = plan.linears[0].backward(kept, Operand(source=groups.aligned(dy)))
         assert dx is not None
         return Arguments.gradients(rows_at(dx, groups.slots), [dw], [tally], routing=(None,))
 

@@ -164,7 +164,7 @@ def _call(call: Instruction, operands: list[Instruction]) -> Work | None:
         flops = 2 * math.prod(call.dims) * math.prod(operands[0].dims[int(axis)] for axis in contracting)
         return Work(kind=_gemm_kind(operands[0].dtype, is_highest), flops=flops, bytes=moved)
     if call.label.startswith("__cudnn$fmha"):
-        return _attention(call, moved)
+        return _attention(call, operands, moved)
     return _convolution(call, operands, moved) if call.label.startswith("__cudnn$conv") else None
 
 
@@ -180,13 +180,14 @@ def _dot(dot: Instruction, lhs: Instruction) -> Work:
     return Work(kind=_gemm_kind(lhs.dtype, "highest" in (dot.attribute("operand_precision") or "")), flops=flops)
 
 
-def _attention(call: Instruction, moved: int) -> Work:
+def _attention(call: Instruction, operands: list[Instruction], moved: int) -> Work:
     """Only the scores that a causal mask or a window leaves count. Packed documents count as whole sequences."""
     config, is_backward = call.config["cudnn_fmha_backend_config"], "Backward" in call.label
     batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
     span = min(int(config.get("sliding_window_length", 0)) or keys, keys)
     seen = span - span * span / (2 * keys) if "CAUSAL" in config["mask_type"] else keys
-    flops = (10 if is_backward else 4) * batch * heads * queries * seen * call.dims[-1]
+    of_keys, of_values = operands[0].dims[-1], operands[2].dims[-1]
+    flops = 2 * batch * heads * queries * seen * (3 * of_keys + 2 * of_values if is_backward else of_keys + of_values)
     return Work(kind="attention backward" if is_backward else "attention", flops=flops, bytes=moved)
 
 

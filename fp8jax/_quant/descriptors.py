@@ -23,6 +23,7 @@ class Cast:
     columnwise: bool = True
     count: bool = False  # Also give the amax, and the counts for `health`.
     sums: bool = False  # Also give the sum of each column, which is a bias's gradient. It takes `columnwise`.
+    row_sums: bool = False  # Also give the row sums of the source's chain.
     examples: int = 0  # How many dimensions of the rows come from `vmap`. Each example has its own scale.
     grouped: bool = False  # The rows are in groups, which share no scale.
     split_side: int | None = None  # Shards cut its square blocks along this side, so each row or column has its scale.
@@ -76,6 +77,7 @@ class Gemm:
     groups: int = 0
     groups_along_k: bool = False
     epilogue: str | None = None  # the name of a fused epilogue
+    transposed: tuple[bool, bool] = (False, False)  # whether `a`, and `b`, is stored with k first; only in 16 bits
 
     def __post_init__(self) -> None:
         if self.scales.along_k:  # Block scales are applied as the sums are promoted.
@@ -101,18 +103,30 @@ class Gemm:
         return dataclasses.replace(self, promote=not is_short, may_split=not is_short and run == LONGEST_RUN)
 
     def plan(self, tiles: Tiles) -> GemmPlan:
-        rows = (self.k if self.groups_along_k else self.m) if self.groups else 0
+        rows = with_padding(self.k if self.groups_along_k else self.m, self.groups) if self.groups else 0
         return GemmPlan(
-            scales=self.scales, promote=self.promote, out_dtype=self.out_dtype, tiles=tiles, grouped_rows=rows
+            scales=self.scales,
+            promote=self.promote,
+            out_dtype=self.out_dtype,
+            tiles=tiles,
+            grouped_rows=rows,
+            transposed=self.transposed,
         )
 
     @property
     def scales(self) -> GemmScales:
         """The coarsest layout that holds the scales of both operands. The grouped kernels have none for a tensor."""
         a, b = self.blocks
+        if self.dtypes[0].itemsize > 1:
+            return GemmScales.NONE
         if a[1] == b[1] == WHOLE:
             return GemmScales.TENSOR if a == b == PER_TENSOR and not self.groups else GemmScales.ROW
         return GemmScales.BLOCK_1D1D if b[0] == 1 else GemmScales.BLOCK_1D2D
+
+
+def with_padding(rows: int, groups: int) -> int:
+    """The rows that are expected once each group is padded to whole tiles."""
+    return rows + min(groups, rows) * GROUP_ROWS // 2
 
 
 def layer_gemms(recipe: Recipe, m: int, k: int, n: int, groups: int = 0) -> dict[str, Gemm]:

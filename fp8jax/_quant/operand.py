@@ -22,6 +22,8 @@ class Operand:
     amax: Array | None = None  # float32, over all shards; not finite if any element is not
     counts: Array | None = None  # float32 [3]: the elements that saturated, were flushed to zero, were not finite
     sums: Array | None = None  # float32 [1, n]: of each column
+    row_sums: Array | None = None  # float32 [m, 1]: those of the source's chain
+    row_amax: Array | None = None  # float32 [m, 1], for rows in groups: at least each row's amax
     # The mesh axes of each dimension when the copies were made.
     spec: tuple[tuple[str, ...], ...] = dataclasses.field(default=(), metadata={"static": True})
     is_constant: bool = dataclasses.field(default=False, metadata={"static": True})  # It gets no gradient.
@@ -56,6 +58,7 @@ class Prepared(Operand):
     recipe: Recipe = dataclasses.field(metadata={"static": True})
     # None stands for the role that `prepare` gives a weight of any rank: its first axis is the contraction.
     role: Role | None = dataclasses.field(default=None, metadata={"static": True})
+    batch_rank: int = dataclasses.field(default=0, metadata={"static": True})  # 1 for a weight for each group
 
     @property
     def weight(self) -> Array:

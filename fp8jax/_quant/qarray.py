@@ -153,9 +153,10 @@ def _checked_scale(given: ArrayLike, shape: tuple[int, ...]) -> Array:
 
 
 def rows_of(x: QArray, rows: range) -> QArray:
-    """Some rows of a matrix whose blocks are at most one row high."""
+    """Some rows of a matrix. They must be whole blocks."""
 
     def cut(leaf: Array) -> Array:
-        return leaf[rows.start : rows.stop] if len(leaf) == len(x.data) else leaf
+        height = -(-len(x.data) // len(leaf))
+        return leaf if len(leaf) == 1 else leaf[rows.start // height : rows.stop // height]
 
     return jax.tree.map(cut, x)

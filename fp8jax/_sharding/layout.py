@@ -67,6 +67,10 @@ class Side:
     def gathered_size(self) -> int:
         return math.prod(self.gathered_shape)
 
+    def gathered(self) -> "Side":
+        spec = tuple(axes[: len(axes) - len(extra)] for axes, extra in zip(self.spec, self.extra, strict=True))
+        return Side(spec, ((),) * len(spec), self.gathered_shape, self.gathered_shape)
+
 
 class Matrix(NamedTuple):
     """An operand or a result, as it is stored. Any batch dimensions come before these."""
@@ -85,6 +89,10 @@ class Matrix(NamedTuple):
     @property
     def gathered_axes(self) -> Axes:
         return flat(self.rows.extra + self.cols.extra)
+
+    def gathered(self) -> "Matrix":
+        """As it is stored once it has been gathered."""
+        return Matrix(self.rows.gathered(), self.cols.gathered())
 
     def stacked(self, length: int) -> "Matrix":
         """`length` such matrices, one above the other."""

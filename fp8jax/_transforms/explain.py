@@ -18,6 +18,7 @@ from .._core.weight_op import matmul_p
 from .._gpus.speedup import gains_from_fp8
 from .._gpus.target import Target, named_target
 from .._ops.attention import attention_p
+from .._ops.moe.experts import RARELY
 from .._quant.recipes import LHS, Recipe, quant_spec
 from .._quant.state import SCALES_NAME
 from .._sharding.layout import shard_count
@@ -142,6 +143,8 @@ def _matmuls(body: Body, target: Target | None, outer: _Context) -> Iterator[_Co
         if not (visit.bodies or is_ours(eqn) or is_plain_matmul(eqn)):
             continue
         context = outer.inside(visit)
+        if RARELY in context.scope:
+            continue
         for inner in visit.bodies.values():
             yield from _matmuls(inner, target, context)
         if visit.bodies:
@@ -192,8 +195,8 @@ def _our_rows(visit: Visit, target: Target | None) -> list[tuple[Row, Sequence[O
     if eqn.primitive is not matmul_p:  # The driver has expanded the op, under `grad` or a `vmap` over its weight.
         a, b = jax.tree.unflatten(eqn.params["tree"], avals)[:2]
         batch = math.prod(eqn.outvars[0].aval.shape[: eqn.params["batch_rank"]])  # type: ignore[attr-defined]
-        operands = [(x.format, x.block) if op.request else (x.dtype, None) for x in (a, b)]
-        row = _our_row((batch, *op.shape), operands, op.dtype, op.recipe, op.request, target)
+        operands = [(x.format, x.block) if op.quantizes else (x.dtype, None) for x in (a, b)]
+        row = _our_row((batch, *op.shape), operands, op.dtype, op.recipe, op.request if op.quantizes else None, target)
         return [(row, [visit.inputs[len(jax.tree.leaves(a))]], op.name == "forward", 1)]
     args, places = (jax.tree.unflatten(eqn.params["tree"], leaves) for leaves in (avals, range(len(avals))))
     mesh, rows = mesh_of(avals), []

@@ -1,5 +1,6 @@
 """The two halves of a Llama block as layers, with their norm and activation fused into the casts."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -150,11 +151,14 @@ def _fused(
     layers: Sequence[Projection],
     out_sharding: OutSharding,
     routing: tuple[Array, ...] = (),
+    adapters: Sequence[Array] = (),
     **options: Any,
 ) -> Array:
     weights = [layer._weight() for layer in layers]
     checked = (settings_of(x, w, **layer._fp8_options()) for w, layer in zip(weights, layers, strict=True))
     settings, states = zip(*checked, strict=True)
+    settings += (dataclasses.replace(settings[0], recipe=settings[0].recipe.without_fp8()),) * len(adapters)
+    weights, states = [*weights, *adapters], states + (None,) * len(adapters)
     out = out_spec(out_sharding, mesh_of(x, weights), x.ndim)
     if out is None and kind is NormMlp:  # The result is added to the input, so by default it is sharded alike.
         out = spec_of(x)

@@ -169,6 +169,9 @@ class Projection(nnx.Module):
     def _adapted(self, x: Array, y: Array) -> Array:
         return self.adapter(x, y) if hasattr(self, "adapter") else y
 
+    def _prepared(self) -> Prepared:
+        return prepare_weight(self.kernel[...], self.recipe, backend=self.backend)
+
     def _can_prepare(self) -> bool:
         return hasattr(self, "kernel") and self._geometry().contracting == (0,)
 
@@ -216,6 +219,5 @@ def prepare(module: Model) -> Model:
     rewritten = rewriting_wrappers(prepared)
     for layer in projections(prepared):
         if id(layer) not in rewritten and layer._can_prepare() and as_recipe(layer.recipe).uses_fp8:
-            weight = prepare_weight(layer.kernel[...], layer.recipe, backend=layer.backend)
-            layer.kernel_copies = KernelCopies(weight.with_weight(None))
+            layer.kernel_copies = KernelCopies(layer._prepared().with_weight(None))
     return prepared

@@ -82,7 +82,8 @@ class Epilogue:
     def _by_row(self, pieces: list[Array], tile: Tile, operands: Operands) -> list[Array]:
         shape, a_scale = pieces[0].shape, load_vector(operands.a_scale.at[pl.ds(tile.row, ROWS)], EACH_ROW)
         shrink, grow = (along_rows(bound(a_scale, 1.0), shape) for bound in (jnp.minimum, jnp.maximum))
-        b_scales = (operands.b_scale.at[pl.ds(tile.column + i * self.width, self.width)] for i in range(len(pieces)))
+        starts = (self.fusion.column(tile.column, index * self.width) for index in range(len(pieces)))
+        b_scales = (operands.b_scale.at[pl.ds(start, self.width)] for start in starts)
         return [
             self.times(piece, shrink, along_columns(load_vector(b_scale, EACH_COLUMN), shape), grow)
             for piece, b_scale in zip(pieces, b_scales, strict=True)

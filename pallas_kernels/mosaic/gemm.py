@@ -77,7 +77,10 @@ def launch_gemm(
     fused: FusedEpilogue | None = None,
     b_rows: range | None = None,
 ) -> Any:
-    """The operands and the result have the axes of the scheduler's batch, which come back flattened."""
+    """The operands and the result have the axes of the scheduler's batch, which come back flattened.
+
+    With groups, an epilogue's statistic is [tiles of columns, rows].
+    """
     (scales, promote, out_dtype, tiles, *_), batch, is_grouped = plan, scheduler.batch, scheduler.table is not None
     scheduler = dataclasses.replace(scheduler, rounds=plan.rounds)
     arithmetic, consumers = Arithmetic(interpret), tiles.rows // ROWS
@@ -103,7 +106,7 @@ def launch_gemm(
             return [of.a_scale[0], of.b_scale[0]] if scales is GemmScales.TENSOR else []
 
         def load(tile: Tile, _: None) -> None:
-            pipeline.load(operands(tile), tiles, tile, fusion.parts, fusion.column)
+            pipeline.load(operands(tile), plan, tile, fusion.parts, fusion.column)
             fusion.load(pipeline, tile)
 
         def produce() -> None:
@@ -126,16 +129,21 @@ def launch_gemm(
 
                 own, inputs = tile._replace(row=tile.row + epilogue.warpgroup * ROWS), operands(tile)
                 factors = loaded_once or tensor_scales(inputs)
-                mainloop = Mainloop(scales, tiles, arithmetic, pipeline, inputs, tile)
+                mainloop = Mainloop(scales, tiles, arithmetic, pipeline, inputs, tile, plan.transposed)
                 sums = mainloop.promoted() if promote else mainloop.fast(flush_if_due)
                 pieces = epilogue.pieces(sums, own, inputs, factors)
-                return epilogue.store(pieces, own), fusion.measure(carry[1], pieces, pipeline, tile)
+                deferred = epilogue.store(pieces, own)
+                if not is_grouped:
+                    return deferred, fusion.measure(carry[1], pieces, pipeline, tile)
+                for vector in fusion.measure(fusion.no_statistics(), pieces, pipeline, tile):
+                    statistics[lax.div(tile.column, jnp.int32(tiles.columns)), pl.ds(own.row, ROWS)] = vector
+                return deferred, []
 
             with pipeline.taking_turns():
-                start = epilogue.nothing_deferred(bool(batch.shape)), fusion.no_statistics()
+                start = epilogue.nothing_deferred(bool(batch.shape)), [] if is_grouped else fusion.no_statistics()
                 steps, (deferred, measured) = schedule.for_each_tile(compute, start)
                 pl.when(steps > 0 if is_grouped else True)(lambda: epilogue.flush(deferred))
-            if is_grouped:
+            if isinstance(schedule, GroupedAlongK):
                 schedule.for_each_empty_tile(epilogue.store_zeros)
             for index, vector in enumerate(measured):
                 cta = lax.axis_index("cluster") * tiles.cluster + lax.axis_index("cta")
@@ -146,16 +154,17 @@ def launch_gemm(
         lax.cond(lax.axis_index("warpgroup") < consumers, consume, produce)
 
     name, out, overwritten = f"fp8_gemm{'_grouped' * is_grouped}_{cost.sums_of(plan)}", batch.flatten(result), []
+    if scales is GemmScales.NONE:
+        name += "_16_bit"
     if fused is not None:
         name += "_" + fused.name.replace("-", "_")
     if isinstance(fused, Accumulate):
         out, overwritten = jax.ShapeDtypeStruct(fused.stack.shape, out_dtype), [fused.stack]
         fused = dataclasses.replace(fused, stack=None)  # type: ignore[arg-type]
-    statistics = jax.ShapeDtypeStruct(
-        (planned.statistics, scheduler.clusters * tiles.cluster * tiles.rows), jnp.float32
-    )
+    of_ctas = planned.statistics, scheduler.clusters * tiles.cluster * tiles.rows
+    statistics = jax.ShapeDtypeStruct((scheduler.grid[1], result.shape[-2]) if is_grouped else of_ctas, jnp.float32)
     viewed_as = out_dtype if planned.steps else None
-    stages = Pipeline.allocate(whole.a, whole.b, scales, tiles, planned.parts, viewed_as, interpret)
+    stages = Pipeline.allocate(whole.a, whole.b, plan, planned.parts, viewed_as, interpret)
     run = (functools.partial(kernel_in_place, overwritten=1) if overwritten else plgpu.kernel)(
         kernel,
         out_type=(out, statistics if planned.statistics else None, planned.copy_of(result)),
@@ -178,10 +187,12 @@ def launch_gemm(
 def _work(
     whole: Operands, result: jax.ShapeDtypeStruct, scheduler: Scheduler, plan: GemmPlan, fused: FusedEpilogue | None
 ) -> cost.Work:
-    (*batch, m, n), k = result.shape, whole.a.shape[-1]
+    (*batch, m, n), k = result.shape, whole.a.shape[-2 if plan.transposed[0] else -1]
+    moved = cost.nbytes((whole, result, fused))
     if scheduler.table is None:
-        work = cost.gemm_work(plan, m, k, n, scheduler.sms, math.prod(batch))
-    else:  # The grouped side of the buffers has room for the worst case.
-        m, k = (m, plan.grouped_rows or k) if isinstance(scheduler, GroupedAlongK) else (plan.grouped_rows or m, k)
-        work = cost.Work(kind="grouped", flops=2 * m * k * n)
-    return dataclasses.replace(work, bytes=cost.nbytes((whole, result, fused)))
+        return dataclasses.replace(cost.gemm_work(plan, m, k, n, scheduler.sms, math.prod(batch)), bytes=moved)
+    # The grouped side of the buffers has room for more rows than are expected.
+    is_along_k = isinstance(scheduler, GroupedAlongK)
+    rows, of_weights = k if is_along_k else m, cost.nbytes(result if is_along_k else whole.b)
+    share, kind = min(plan.grouped_rows / rows, 1) or 1, "grouped bf16" if plan.scales is GemmScales.NONE else "grouped"
+    return cost.Work(kind=kind, flops=2 * m * k * n * share, bytes=of_weights + (moved - of_weights) * share)

@@ -26,6 +26,7 @@ class Mainloop:
     pipeline: Pipeline
     operands: Operands
     tile: Tile
+    transposed: tuple[bool, bool]
 
     def fast(self, each_step: Callable[[Array], None]) -> list[Array]:
         """The whole sum stays in the tensor cores' accumulator."""
@@ -136,7 +137,9 @@ class Mainloop:
             @pl.loop(0, steps)
             def _(k: Array) -> None:
                 stage = pipeline.acquire(first + k)
-                plgpu.wgmma(accumulator, pipeline.a.at[stage, own_rows()], pipeline.b.at[stage].transpose((1, 0)))
+                of_a, of_b = self.transposed
+                a = pipeline.a.at[stage, :, own_rows()].transpose((1, 0)) if of_a else pipeline.a.at[stage, own_rows()]
+                plgpu.wgmma(accumulator, a, pipeline.b.at[stage] if of_b else pipeline.b.at[stage].transpose((1, 0)))
                 plgpu.wgmma_wait(1)  # Only the step before this one is done, so only its stage may go.
                 pl.when(k > 0)(lambda: pipeline.release(pipeline.stage(first + k - 1)))
                 each_step(k)

@@ -18,8 +18,12 @@ STAGING_SLOTS = 2
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128, rows: int = 8) -> Any:
     """Shared memory that TMA, wgmma and ldmatrix use with no bank conflicts. TMA starts at a multiple of `rows`."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzle_of(dtype, swizzle, rows))
+
+
+def swizzle_of(dtype: DTypeLike, swizzle: int = 128, rows: int = 8) -> Any:
     tiling = plgpu.TilingTransform((rows, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def own_rows() -> Any:

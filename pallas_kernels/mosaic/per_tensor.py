@@ -82,7 +82,8 @@ def settle(
     batch: Batch = UNBATCHED,
 ) -> tuple[CastResults, Summary]:
     """Casts again over `first` if the guess was wrong, and sums up the cast that stands. Its statistics are garbage."""
-    plan, scaling = dataclasses.replace(plan, knows_amax=True, sums=False), _in_a_kernel(scaling, interpret)
+    plan = dataclasses.replace(plan, knows_amax=True, sums=False, row_sums=False)
+    scaling = _in_a_kernel(scaling, interpret)
 
     def body(cta: Cta, inputs: tuple[Ref, Ref, Ref], summary: Summary) -> None:
         amax, guess, statistics = _amax(inputs[0], cta.tiles), inputs[1][0], inputs[2]

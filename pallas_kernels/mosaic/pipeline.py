@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..blocks import SCALE_BLOCK
-from ..plans import GemmScales, Tiles
+from ..plans import GemmPlan, GemmScales, depth_of
 from .memory import ROWS, Ref, swizzled
 from .scheduler import Tile
 
@@ -35,13 +35,12 @@ class Pipeline(NamedTuple):
     views: tuple[Ref, ...] = ()  # the memory of `a` and of `b` in another dtype, for an epilogue's own steps
 
     @classmethod
-    def allocate(
-        cls, a: Array, b: Array, scales: GemmScales, tiles: Tiles, b_parts: int, viewed_as: Any, interpret: bool
-    ) -> "Pipeline":
+    def allocate(cls, a: Array, b: Array, plan: GemmPlan, b_parts: int, viewed_as: Any, interpret: bool) -> "Pipeline":
+        scales, tiles = plan.scales, plan.tiles
         stages, consumers, both = tiles.stages, tiles.rows // ROWS, scales is GemmScales.BLOCK_1D1D
 
-        def buffer(rows: int, dtype: jnp.dtype) -> Any:
-            own = swizzled((stages, rows, SCALE_BLOCK), dtype)
+        def buffer(rows: int, dtype: jnp.dtype, transposed: bool) -> Any:
+            own = swizzled((stages, *_stored(rows, depth_of(dtype), transposed)), dtype)
             if viewed_as is None:
                 return own
             view = swizzled((stages, rows, SCALE_BLOCK // viewed_as.itemsize), viewed_as)
@@ -49,8 +48,8 @@ class Pipeline(NamedTuple):
             return (own, view) if interpret else plgpu.RefUnion(own, view)
 
         return cls(
-            a=buffer(tiles.rows, a.dtype),
-            b=buffer(tiles.columns, b.dtype),
+            a=buffer(tiles.rows, a.dtype, plan.transposed[0]),
+            b=buffer(tiles.columns, b.dtype, plan.transposed[1]),
             a_scale=plgpu.SMEM((stages, tiles.rows), jnp.float32) if scales.along_k else None,
             b_scale=plgpu.SMEM((stages, tiles.columns), jnp.float32) if both else None,
             full=plgpu.Barrier(num_arrivals=1 + b_parts + scales.along_k + both, num_barriers=stages),
@@ -67,20 +66,22 @@ class Pipeline(NamedTuple):
     def stage(self, step: Array) -> Array:
         return lax.rem(step.astype(jnp.uint32), jnp.uint32(self.a.shape[0])).astype(jnp.int32)
 
-    def load(self, operands: Operands, tiles: Tiles, tile: Tile, parts: int, column: Callable[..., Array]) -> None:
+    def load(self, operands: Operands, plan: GemmPlan, tile: Tile, parts: int, column: Callable[..., Array]) -> None:
         """`b` comes in `parts`, each of which starts at `column(tile.column, offset)`."""
+        tiles, (of_a, of_b), size = plan.tiles, plan.transposed, depth_of(operands.a.dtype)
         rows, columns = pl.ds(tile.row, tiles.rows), pl.ds(tile.column, tiles.columns)
         multicast, width = "cta" if tiles.cluster > 1 else None, tiles.columns // parts
 
         @pl.loop(0, lax.optimization_barrier(jnp.int32(tile.steps)))  # Unrolled, it would spill.
         def _(k: Array) -> None:
             step = k if tile.first_step is None else tile.first_step + k
-            depth, stage = pl.ds(step * SCALE_BLOCK, SCALE_BLOCK), self.reserve(tile.steps_before + k)
+            depth, stage = pl.ds(step * size, size), self.reserve(tile.steps_before + k)
             full = self.full.at[stage]
-            plgpu.copy_gmem_to_smem(operands.a.at[rows, depth], self.a.at[stage], full)
+            plgpu.copy_gmem_to_smem(operands.a.at[_stored(rows, depth, of_a)], self.a.at[stage], full)
             for start in range(0, tiles.columns, width):
-                part = operands.b.at[pl.ds(column(tile.column, start), width), depth]
-                plgpu.copy_gmem_to_smem(part, self.b.at[stage, pl.ds(start, width)], full, collective_axes=multicast)
+                part = operands.b.at[_stored(pl.ds(column(tile.column, start), width), depth, of_b)]
+                into = self.b.at[stage] if of_b else self.b.at[stage, pl.ds(start, width)]
+                plgpu.copy_gmem_to_smem(part, into, full, collective_axes=multicast)
             if self.a_scale is not None:
                 plgpu.copy_gmem_to_smem(operands.a_scale.at[step, rows], self.a_scale.at[stage], full)
             if self.b_scale is not None:
@@ -120,3 +121,7 @@ class Pipeline(NamedTuple):
         yield
         if self.turn is not None:
             pl.when(lax.axis_index("warpgroup") == 0)(lambda: plgpu.barrier_wait(self.turn.at[0]))
+
+
+def _stored(free: Any, depth: Any, transposed: bool) -> tuple[Any, Any]:
+    return (depth, free) if transposed else (free, depth)

@@ -13,6 +13,7 @@ from ..formula import Formula, Read
 from ..plans import TILE, cast_grid
 from ..prologues import Aligned, Chain, Plain, Prologue, parts_of
 from .arithmetic import EACH_COLUMN, EACH_ROW, MATRIX, Arithmetic, along_columns, along_rows
+from .gather import gather_tile
 from .memory import ROWS, Ref, load_vector, swizzled
 
 _STRIP_BYTES = 128
@@ -33,13 +34,16 @@ class PrologueLoader:
         self.buffers = [swizzled((TILE, TILE), dtype) for dtype in dtypes]
         self.barrier = plgpu.Barrier(num_arrivals=len(tiles))
 
+    def rows_in_use(self, arrays: list[Ref]) -> Array | None:
+        return None
+
     def start(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array) -> None:
         for read, buffer in zip(self.tiles, buffers, strict=False):
             columns = pl.ds((j + read.window * self.grid[1]) * TILE, TILE)
             plgpu.copy_gmem_to_smem(arrays[read.array].at[pl.ds(i * TILE, TILE), columns], buffer, barrier)
 
-    def finish(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array) -> list[Ref]:
-        """Waits for the loads, and returns the buffer of each part."""
+    def finish(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array, sums: Ref) -> list[Ref]:
+        """Waits for the loads, and returns the buffer of each part. `sums` takes the tile's row sums, or is None."""
         plgpu.barrier_wait(barrier)
         return buffers
 
@@ -52,10 +56,20 @@ class ChainLoader(PrologueLoader):
         for read in chain.formula.reads("row", "column", "block"):
             x = chain.arrays[read.array]
             arrays[read.array] = x.mT if read.kind == "block" else x.squeeze(-1 if read.kind == "row" else -2)
+        self.is_partial, self.gathers = chain.in_use is not None, chain.indices is not None
+        arrays += [] if chain.indices is None else [chain.indices.squeeze(-1)]
+        arrays += [] if chain.in_use is None else [chain.in_use.rows]
         super().__init__(chain, arithmetic, arrays, chain.formula.reads("matrix"))
-        self.formula, self.name = chain.formula, chain.formula.name
+        self.formula, self.name, self._indices = chain.formula, chain.formula.name, len(chain.arrays)
 
-    def finish(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array) -> list[Ref]:
+    def rows_in_use(self, arrays: list[Ref]) -> Array | None:
+        return arrays[-1][0, 0] if self.is_partial else None
+
+    def start(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array) -> None:
+        if not self.gathers:
+            super().start(arrays, buffers, barrier, i, j)
+
+    def finish(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array, sums: Ref) -> list[Ref]:
         def by_row(read: Read) -> Ref:
             return arrays[read.array].at[j + read.window * self.grid[1]] if read.kind == "block" else arrays[read.array]
 
@@ -66,26 +80,39 @@ class ChainLoader(PrologueLoader):
         # Vectors come straight from global memory while the tiles are in flight.
         of_columns = by_column(0, TILE) if _is_light(self.formula) else None
         of_rows = {read: load_halves(by_row(read), i) for read in self.formula.reads("row", "block")}
-        plgpu.barrier_wait(barrier)
+        if self.gathers:
+            gather_tile(buffers[0], arrays[0], arrays[self._indices], i, j, self.arithmetic.interpret)
+        else:
+            plgpu.barrier_wait(barrier)
         results = [buffers[index] for index in self.results]
 
-        def evaluate(half: Array, columns: Any, width: int, vectors: dict[Read, Array]) -> None:
+        def evaluate(half: Array, columns: Any, width: int, vectors: dict[Read, Array]) -> Array | None:
             place, shape = (half_of_tile(half), columns), (ROWS, width)
             tiles = zip(self.tiles, buffers, strict=False)
             values = {read: plgpu.load(x.at[place], layout=MATRIX).astype(jnp.float32) for read, x in tiles}
             values |= {read: along_columns(vector, shape) for read, vector in vectors.items()}
             values |= {read: along_rows(vector(half), shape) for read, vector in of_rows.items()}
-            for result, value in zip(results, self.formula.evaluate(values, self.arithmetic.operations), strict=True):
+            parts = self.formula.evaluate(values, self.arithmetic.operations)
+            for result, value in zip(results, parts, strict=False):
                 result[place] = value.astype(result.dtype)
+            return None if sums is None else parts[-1].sum(1)
 
-        def quarter(index: Array) -> None:
-            half, side = divide(index, 2)
-            evaluate(half, half_of_tile(side), ROWS, by_column(side * ROWS, ROWS))
+        def quarter(half: Array, side: Array) -> Any:
+            return evaluate(half, half_of_tile(side), ROWS, by_column(side * ROWS, ROWS))
 
-        if of_columns is None:
-            pl.loop(0, 4)(quarter)
+        def whole_half(half: Array) -> None:
+            if of_columns is None:
+                zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), EACH_ROW)
+                total = lax.fori_loop(0, 2, lambda side, total: total + quarter(half, side), zeros)
+            else:
+                total = evaluate(half, slice(None), TILE, of_columns)
+            if sums is not None:
+                sums[j, pl.ds(i * TILE + half * ROWS, ROWS)] = total
+
+        if of_columns is None and sums is None:
+            pl.loop(0, 4)(lambda index: quarter(*divide(index, 2)))
         else:
-            pl.loop(0, 2)(lambda half: evaluate(half, slice(None), TILE, of_columns))
+            pl.loop(0, 2)(whole_half)
         return results
 
 
@@ -104,7 +131,7 @@ class AlignedLoader(PrologueLoader):
         for index, strip in enumerate(buffers[1:]):
             plgpu.copy_gmem_to_smem(x.at[rows, pl.ds(j * TILE + index * self.width, self.width)], strip, barrier)
 
-    def finish(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array) -> list[Ref]:
+    def finish(self, arrays: list[Ref], buffers: list[Ref], barrier: Ref, i: Array, j: Array, sums: Ref) -> list[Ref]:
         count, (result, *strips) = arrays[2][i, 0], buffers
         plgpu.barrier_wait(barrier)
         in_group = plgpu.broadcasted_iota(jnp.int32, (TILE, self.width), 0, layout=MATRIX) < count

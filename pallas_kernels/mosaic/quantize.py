@@ -22,7 +22,7 @@ from ..blocks import PER_ROW
 from ..jax_private import kernel_in_place
 from ..launch import launcher
 from ..plans import BLOCK_128X128, TILE, CastPlan, CastResults
-from ..prologues import Prologue
+from ..prologues import Chain, Prologue
 from ..scaling import pow2_scale, row_counts
 from .arithmetic import EACH_ROW, MATRIX, Arithmetic, along_rows
 from .memory import ROWS, STAGING_SLOTS, Ref, launch_options, store_tile, swizzled
@@ -76,20 +76,23 @@ def launch_cast(
     arithmetic, earlier = Arithmetic(interpret), jax.tree.leaves(earlier)
     loader = loader_of(prologue, arithmetic)
     tiles = math.prod(loader.grid)
-    own = plan.results(prologue.shape[-2:], padded_length(tiles))
-    results = batch.stacked((own.data, summary, own.blocks, own.statistics, own.sums))
+    plan = dataclasses.replace(plan, row_sums=plan.row_sums and isinstance(prologue, Chain))
+    own = plan.results(prologue.shape[-2:], padded_length(tiles), loader.parts)
+    results = batch.stacked((own.data, summary, own.blocks, own.statistics, (own.sums, own.row_sums)))
     earlier = [jnp.broadcast_to(old, new.shape) for old, new in zip(earlier, jax.tree.leaves(results), strict=False)]
     # A few CTAs that loop: starting one for each tile only to find nothing to do would take tens of microseconds.
     few = max(1, _REDO_CTAS_PER_SM * sms // min(batch.size, _REDO_MEMBERS_AT_ONCE))
     ctas = min(tiles, few) if earlier else tiles
 
     def kernel(
-        _: list, input_refs: Any, data: dict, summary: Any, blocks: dict, statistics: Ref, sums: Ref, *scratch: Ref
+        _: list, input_refs: Any, data: dict, summary: Any, blocks: dict, statistics: Ref, sums: tuple, *scratch: Ref
     ) -> None:
         member, first = divide(lax.axis_index("cta"), ctas) if batch.shape else (None, lax.axis_index("cta"))
         refs = input_refs, (data, summary, blocks, statistics, sums)
-        (arrays, own_inputs), (data, summary, *rest) = batch.member(member, ((loader.arrays, inputs), results), refs)
-        body(Cta(plan, loader, arrays, CastResults(data, *rest), first, ctas, *scratch), own_inputs, summary)
+        (arrays, own_inputs), (data, summary, *rest, sums) = batch.member(
+            member, ((loader.arrays, inputs), results), refs
+        )
+        body(Cta(plan, loader, arrays, CastResults(data, *rest, *sums), first, ctas, *scratch), own_inputs, summary)
         if plan.dtype is not None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
@@ -107,8 +110,8 @@ def launch_cast(
     moved = 0 if earlier else cost.nbytes((operands, results))  # The second cast is rare.
     with cost.declared(cost.cast_work(plan, prologue, moved)):
         flat = run(*operands)
-    data, summary, *rest = batch.unflatten(flat)
-    return CastResults(data, *rest), summary
+    data, summary, *rest, sums = batch.unflatten(flat)
+    return CastResults(data, *rest, *sums), summary
 
 
 def padded_length(tiles: int) -> int:
@@ -146,20 +149,30 @@ class Cta:
         """Casts a tile, and returns its statistics. `given(side, place)` is called while the tile loads."""
         loader, across = self.loader, jnp.int32(self.loader.grid[1])
         i, j = lax.div(tile, across), lax.rem(tile, across)
-        loader.start(self.arrays, self.buffers, self.barrier, i, j)
+        if (in_use := loader.rows_in_use(self.arrays)) is None:
+            loader.start(self.arrays, self.buffers, self.barrier, i, j)
         # The place of each part's tile in each orientation.
         places = [((i, j + part * across), (j + part * across, i)) for part in range(loader.parts)]
         sides = self.plan.orientations
         scales = [{side: given(side, place[side]) for side in sides} if given else {} for place in places]
-        parts = loader.finish(self.arrays, self.buffers, self.barrier, i, j)
+        if in_use is None:
+            return self._cast(i, j, places, scales)
 
+        def if_in_use() -> list[Array]:
+            loader.start(self.arrays, self.buffers, self.barrier, i, j)
+            return self._cast(i, j, places, scales)
+
+        return lax.cond(i * TILE < in_use, if_in_use, lambda: [jnp.float32(0)] * self.plan.statistics)
+
+    def _cast(self, i: Array, j: Array, places: list, scales: list[dict[int, Scale]]) -> list[Array]:
+        parts = self.loader.finish(self.arrays, self.buffers, self.barrier, i, j, self.out.row_sums)
         statistics = [_each_row(0.0)] * self.plan.statistics
         for buffer, place, scale in zip(parts, places, scales, strict=True):
             tile_amax = None
             if self.plan.block == BLOCK_128X128:
                 halves = (self.arithmetic.row_amax(_load(buffer, 0, jnp.int32(h))) for h in (0, 1))
                 tile_amax = _each_row(jnp.maximum(*halves).max())
-            for side in sides:
+            for side in self.plan.orientations:
                 half = functools.partial(self.half, buffer, side, place[side], scale.get(side), tile_amax)
                 statistics = lax.fori_loop(0, TILE // ROWS, half, statistics)
         # These need barriers between the warps, which pass while the last store is under way.

@@ -14,7 +14,7 @@ from .memory import Ref
 
 
 class Tile(NamedTuple):
-    """All that the other parts know of a schedule. A step is one scale block of K."""
+    """All that the other parts know of a schedule. A step is 128 bytes of K."""
 
     member: Array | None  # of the batch, or the group
     row: Array
@@ -62,7 +62,7 @@ class Scheduler:
     def for_each_empty_tile(self, body: Callable[[Tile], None]) -> None:
         """Those that are zero, with nothing to multiply."""
         first = self._multiplied() + lax.axis_index("cluster")
-        pl.loop(first, self.count, step=self.clusters)(lambda index: body(self._empty_tile(index)))
+        pl.loop(first, self.count, step=self.clusters)(lambda index: body(self._tile(index)))
 
     def _read(self, *index: Any) -> Array:
         """Under shard_map an entry is typed as varying, unlike a loop's first carry. Arithmetic drops that type."""
@@ -75,9 +75,6 @@ class Scheduler:
     def _tile(self, index: Array) -> Tile:
         member, index = divide(index, self.grid[0] * self.grid[1]) if self.batch.shape else (None, index)
         return self._at(member, *_snake(index, self.grid, min(self.tiles.group, self.grid[0])))
-
-    def _empty_tile(self, index: Array) -> Tile:
-        return self._tile(index)
 
     def _at(self, member: Array | None, i: Array, j: Array) -> Tile:
         row = (i * self.tiles.cluster + lax.axis_index("cta")) * self.tiles.rows
@@ -102,9 +99,6 @@ class GroupedAlongM(Scheduler):
         j = lax.div(within, height)
         i = top + within - j * height
         return self._at(self._read(i), i, j)
-
-    def _empty_tile(self, index: Array) -> Tile:
-        return self._at(jnp.int32(0), *divide(index, self.grid[1]))
 
 
 class GroupedAlongK(Scheduler):

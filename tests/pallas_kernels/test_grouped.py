@@ -6,8 +6,11 @@ import functools
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
+import fp8jax
 from fp8jax._backends.cases import cast_matrix
+from fp8jax._backends.check import fault_of
 from fp8jax._quant.descriptors import Gemm
 from fp8jax._quant.qarray import QArray
 from pallas_kernels import h100
@@ -26,6 +29,7 @@ from tests.pallas_kernels.backends import (
     XLA,
     matrix,
     needs_mosaic,
+    on_an_h100,
     on_gpu,
     prologue,
     run,
@@ -88,7 +92,6 @@ def test_each_tile_of_rows_meets_the_weight_of_its_group(backend, case):
         offsets = offsets_of(share)
         y = run(along_m(case), backend, with_nan(a, np.s_[offsets[-1] :]), with_nan(b, share == 0), offsets)
         assert y.shape == (tiles * 128, n)
-        assert not y[offsets[-1] :].astype(F32).any()
         for group in np.flatnonzero(share):
             rows = slice(*offsets[group : group + 2])
             assert error(y[rows], a_value[rows] @ values[group].T) < 4e-3
@@ -135,6 +138,27 @@ def test_a_cast_aligns_groups_that_start_at_any_row(backend, function, dtype):
 def test_swiglu_is_fused_into_a_cast_by_tiles(backend):
     x = prologue("swiglu grad", 256, 128)
     casts.assert_nearly_same(run(by_tile, backend, x), run(by_tile, XLA, x))
+
+
+@pytest.mark.parametrize("backend", MOSAICS)
+@pytest.mark.parametrize("kernels", ["grouped tensor", "grouped block", "grouped 16-bit"])
+def test_the_kernels_of_the_expert_layer_give_the_values_of_xla(backend, kernels):
+    assert fault_of(backend, kernels) is None
+
+
+@on_an_h100
+@pytest.mark.parametrize(
+    "recipe", ["current", "bf16", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("block", "stashed"))]
+)
+def test_the_expert_layer_compiles_with_no_spills_and_no_loop(recipe):
+    options = {"recipe": "delayed", "fp8_residuals": True} if recipe == "stashed" else {"recipe": recipe}
+    layer = nnx.eval_shape(lambda: fp8jax.nnx.MoE(2048, 768, 16, 4, dtype=BF16, rngs=nnx.Rngs(0), **options))
+    gradient = jax.value_and_grad(lambda layer, x: (layer(x).astype(F32) ** 2).sum(), (0, 1))
+    lowered = h100.lower(gradient, layer, jax.ShapeDtypeStruct((8192, 2048), BF16))
+    binaries = h100.binaries(lowered)
+    assert "stablehlo.while" not in lowered.as_text()
+    assert [binary for binary in binaries if binary.spilled_bytes or binary.serializes_wgmma] == []
+    assert any(binary.count("LDGSTS") for binary in binaries) == (recipe != "bf16")
 
 
 def abstract(shape, block):

@@ -93,4 +93,5 @@ def _requests(target: "Target") -> Iterator[tuple[str, "Request"]]:
         request = Settings(recipe=recipe(), backend="auto", target=target).request(4096, 4096, 4096, ())
         yield name, request
         yield f"{name}, grouped", dataclasses.replace(request, groups=8)
+    yield "bf16, grouped", Request(backend="auto", target=target, groups=8)
     yield "attention", Request(backend="auto", target=target, is_attention=True)

@@ -39,6 +39,8 @@ def _layout(model: "Pretrained", recipe: str, static: bool, block_size: int | No
         say(f"{model.name} is in FP8 already, so its rounding stays in the result. The 16-bit original is better.")
     if recipe == "bf16":
         return None
+    if recipe == "block" and model.config.is_latent and model.layout and model.layout.is_blocked:
+        block_size = block_size or model.layout.block[0]  # DeepSeek's own files have short blocks.
     layout = layout_for(recipe, model.config, static, block_size)
     if model.kept_in_bf16 == model.layers():
         raise UserError(f"{model.name} keeps every layer in BF16, so none is left for {recipe}. Export it as bf16.")
@@ -105,10 +107,12 @@ def export(
 
 def _show_errors(model: "Pretrained", measured: dict[str, "Measured"], kept: list[str], of_what: str) -> None:
     say(f"Relative L2 error of each layer's {of_what}{'; * stays in BF16' if kept else ''}:")
-    say(f"{'layer':<12}" + "".join(f"{projection:>12} " for projection in model.family.projections))
+    titles = (name.replace("mlp/shared", "shared") for name in model.family.projections)
+    say(f"{'layer':<12}" + "".join(f"{title:>14} " for title in titles))
     for index in range(model.config.layers):
         names = [f"blocks/{index}/{projection}" for projection in model.family.projections]
-        cells = (f"{measured[name].error:>12.4f}{'*' if name in kept else ' '}" for name in names)
+        errors = (f"{measured[name].error:.4f}" if name in measured else "" for name in names)
+        cells = (f"{error:>14}{'*' if name in kept else ' '}" for name, error in zip(names, errors, strict=True))
         say(f"blocks/{index:<5}" + "".join(cells))
 
 
@@ -149,8 +153,6 @@ def quantize(
     from ..inference.pretrained import opened
 
     with opened(model, tokenizer=tokenizer) as source:
-        if data and source.family.routed:
-            raise UserError("Experts are not calibrated. Leave out --data, --static and --fit.")
         candidates = {source.fused_with(layer)[0] for layer in source.layers() if layer not in source.kept_in_bf16}
         if keep_worst and keep_worst >= len(candidates):
             raise UserError(f"--keep-worst {keep_worst} would leave none of the {len(candidates)} layers in FP8.")

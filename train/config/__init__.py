@@ -13,6 +13,10 @@ from .values import FLOAT32_MAX, INT32_MAX, one_of, validated, within
 from .values import choice as choice
 
 _MAX_EXPERTS = 200_000  # In all layers together.
+_EXPERT_KEYS = (
+    *("top_k", "renormalize", "score", "routed_scale", "expert_groups", "top_groups", "balance_bias"),
+    *("shared_experts", "dense_layers", "dense_mlp_width"),
+)
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 
 
@@ -32,6 +36,18 @@ class RopeScaling:
     beta_slow: float = within(1.0, 1e-6)
     beta_fast: float = within(32.0, 1e-6)
     attention_factor: float | None = within(None, 1e-6)
+    mscale_all_dim: float = within(0.0, 0)
+
+
+@dataclass
+class LatentConfig:
+    """DeepSeek's latent attention. A `kv_rank` of 0 turns it off, and a `q_rank` of 0 leaves queries uncompressed."""
+
+    kv_rank: int = within(0, 0)
+    q_rank: int = within(0, 0)
+    rope_dim: int = within(64, 2)
+    value_dim: int = within(128, 1)
+    interleaved: bool = True
 
 
 @dataclass
@@ -47,6 +63,15 @@ class ModelConfig:
     experts: int = within(0, 0, 4096)
     top_k: int = within(2, 1)
     renormalize: bool = True
+    score: str = one_of("softmax", "softmax", "sigmoid")
+    routed_scale: float = within(1.0, 1e-6)
+    expert_groups: int = within(1, 1)
+    top_groups: int = within(1, 1)
+    balance_bias: bool = False
+    shared_experts: int = within(0, 0)
+    dense_layers: int = within(0, 0)
+    dense_mlp_width: int | None = within(None, 1)
+    latent: LatentConfig = field(default_factory=LatentConfig)
     context: int | None = within(None, 1)
     rope_theta: float = within(10_000.0, 1)
     rope_scaling: RopeScaling = field(default_factory=RopeScaling)
@@ -71,13 +96,31 @@ class ModelConfig:
         return self.head_dim or self.width // self.heads
 
     @property
+    def is_latent(self) -> bool:
+        return self.latent.kv_rank > 0
+
+    @property
+    def value_width(self) -> int:
+        return self.latent.value_dim if self.is_latent else self.head_width
+
+    @property
+    def rope_width(self) -> int:
+        """The last channels of each query and key, which RoPE turns."""
+        return self.latent.rope_dim if self.is_latent else self.head_width
+
+    @property
     def qkv_width(self) -> int:
+        """Under latent attention: the queries or their latent, the latent of the keys and values, and one RoPE key."""
+        if self.is_latent:
+            return (self.latent.q_rank or self.heads * self.head_width) + self.latent.kv_rank + self.rope_width
         return (self.heads + 2 * self.kv_heads) * self.head_width
 
     @property
-    def cache_shape(self) -> tuple[int, int]:
-        """The shape of one token's keys, or of its values, in one layer."""
-        return self.kv_heads, self.head_width
+    def cache_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Of one token's keys and values in one layer; under latent attention, of its RoPE key and its latent."""
+        if self.is_latent:
+            return (1, self.rope_width), (1, self.latent.kv_rank)
+        return (self.kv_heads, self.head_width), (self.kv_heads, self.head_width)
 
     @property
     def zero_centered(self) -> bool:
@@ -96,15 +139,16 @@ class ModelConfig:
     def layer_configs(self) -> tuple[LayerConfig, ...]:
         """The model's layers, from the first to the last."""
         is_gemma = self.block == "gemma3"
-        experts = ExpertsConfig(count=self.experts, top_k=self.top_k, renormalize=self.renormalize)
+        experts = ExpertsConfig(count=self.experts, top_k=self.top_k, shared=self.shared_experts)
         full = LayerConfig(
             mlp_width=self.mlp_width,
             activation="gelu" if is_gemma else "silu",
             experts=experts if self.experts else None,
             post_norms=is_gemma,
         )
-        sliding = dataclasses.replace(full, sliding=True)
-        return tuple(sliding if self.slides(index) else full for index in range(self.layers))
+        dense = dataclasses.replace(full, experts=None, mlp_width=self.dense_mlp_width or self.mlp_width)
+        kinds = [(layer, dataclasses.replace(layer, sliding=True)) for layer in (full, dense)]
+        return tuple(kinds[index < self.dense_layers][self.slides(index)] for index in range(self.layers))
 
 
 EXECUTION_KEYS = tuple(f"model.{name}" for name in ("dtype", "attention", "scan", "remat", "remat_share", "loss_chunk"))
@@ -148,6 +192,7 @@ class OptimConfig:
     clip_norm: float = within(1.0, 0)
     z_loss: float = within(0.0, 0)
     balance_loss: float = within(0.01, 0)
+    bias_rate: float = within(1e-3, 0, 1)
     moments: str = one_of("fp32", "fp32", "bf16", "fp8")
     master_weights: str = one_of("fp32", "fp32", "bf16")
     microbatches: int = within(1, 1)
@@ -272,9 +317,19 @@ def _check_mixture(data: DataConfig) -> None:
 def _check_experts(config: Config) -> None:
     model, precision, parallel = config.model, config.precision, config.mesh.expert
     if not model.experts:
-        if parallel > 1 or model.top_k != ModelConfig.top_k or not model.renormalize:
-            raise UserError("mesh.expert, model.top_k and model.renormalize need experts. Set model.experts.")
+        stated = [f"model.{name}" for name in _EXPERT_KEYS if getattr(model, name) != getattr(ModelConfig, name)]
+        if stated := stated + ["mesh.expert"] * (parallel > 1):
+            raise UserError(f"The model has no experts for {', '.join(stated)}. Set model.experts.")
         return
+    groups, kept = model.expert_groups, model.top_groups
+    if model.experts % groups:
+        raise UserError(f"model.expert_groups={groups} does not divide model.experts={model.experts}.")
+    if kept > groups:
+        raise UserError(f"model.top_groups={kept} is more than model.expert_groups={groups} to choose from.")
+    if kept < groups and model.top_k > (held := kept * model.experts // groups):
+        raise UserError(f"model.top_k={model.top_k} is more than the {held} experts of model.top_groups={kept} groups.")
+    if model.dense_layers >= model.layers:
+        raise UserError(f"model.dense_layers={model.dense_layers} leaves none of {model.layers} layers with experts.")
     if model.top_k > model.experts:
         raise UserError(f"model.top_k={model.top_k} is more than model.experts={model.experts} to choose from.")
     if model.experts % parallel:
@@ -285,11 +340,25 @@ def _check_experts(config: Config) -> None:
         raise UserError("model.experts does not go with precision.smooth_swiglu.")
 
 
+def _check_latent(model: ModelConfig) -> None:
+    if not model.is_latent:
+        if model.latent != LatentConfig() or model.rope_scaling.mscale_all_dim:
+            raise UserError("model.latent.* and model.rope_scaling.mscale_all_dim need model.latent.kv_rank. Set that.")
+        return
+    model.kv_heads = model.heads  # Each head makes its own keys and values from the latent.
+    clashes = {"window": model.window, "qk_norm": model.qk_norm, "qkv_bias": model.qkv_bias}
+    if found := [f"model.{key}" for key, is_set in (clashes | {"block": model.block != "llama"}).items() if is_set]:
+        raise UserError(f"model.latent.kv_rank does not go with {', '.join(found)}.")
+    if model.rope_scaling.mscale_all_dim and model.rope_scaling.kind != "yarn":
+        raise UserError("model.rope_scaling.mscale_all_dim goes with model.rope_scaling.kind=yarn.")
+    if model.rope_width > model.head_width:
+        raise UserError(f"model.latent.rope_dim={model.rope_width} is wider than a head. Set model.head_dim.")
+
+
 def _check_lora(config: Config) -> None:
     if config.lora.alpha and not config.lora.rank:
         raise UserError("lora.alpha is set, but LoRA is off. Set lora.rank, such as 16.")
     clashes = {
-        "model.experts": config.model.experts,
         "optim.name=muon": config.optim.name == "muon",
         "mesh.pipeline": config.mesh.pipeline > 1,
         "precision.fp8_residuals": config.precision.fp8_residuals,
@@ -301,6 +370,7 @@ def _check_lora(config: Config) -> None:
 
 def _check_pipeline(config: Config) -> None:
     stages, interleave, layers = config.mesh.pipeline, config.mesh.interleave, config.model.layers
+    dense = config.model.dense_layers  # These run with the embedding.
     if stages == 1:
         if interleave > 1:
             raise UserError("mesh.interleave needs a pipeline. Set mesh.pipeline.")
@@ -310,10 +380,11 @@ def _check_pipeline(config: Config) -> None:
         raise UserError(
             f"mesh.pipeline={stages} is more stages than model.layers={layers}. Use mesh.pipeline={nearest}."
         )
-    if stages * interleave > layers + 2:  # The embedding and the head may each have a chunk to itself.
+    if stages * interleave > layers - dense + 2:  # The embedding and the head may each have a chunk to itself.
+        fitting = (layers - dense + 2) // stages
         raise UserError(
             f"mesh.pipeline={stages} × mesh.interleave={interleave} is too many chunks for {layers} layers. "
-            f"Use mesh.interleave={(layers + 2) // stages}."
+            f"Use {f'mesh.interleave={fitting}' if fitting else 'fewer stages'}."
         )
     if config.optim.microbatches < stages:
         raise UserError(
@@ -342,12 +413,14 @@ def check(config: Config) -> None:
     _check_mixture(config.data)
     if (traced := config.profile_steps) and not (len(traced) <= 2 and 1 <= traced[0] <= traced[-1] <= config.steps):
         raise UserError(f"profile_steps must be a first and a last step from 1 to {config.steps}, as in [10,12].")
+    _check_latent(model)
     if model.heads % model.kv_heads:
         raise UserError(f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}.")
     if model.head_dim is None and model.width % model.heads:
         raise UserError(f"model.heads={model.heads} must divide model.width={model.width}, or set model.head_dim.")
-    if model.head_width % 2:
-        raise UserError(f"Heads are {model.head_width} wide, but RoPE needs an even width. Set model.head_dim.")
+    if model.rope_width % 2:
+        key = "model.latent.rope_dim" if model.is_latent else "model.head_dim"
+        raise UserError(f"Heads are {model.rope_width} wide, but RoPE needs an even width. Set {key}.")
     if model.rope_scaling.high_freq_factor <= model.rope_scaling.low_freq_factor:
         raise UserError("model.rope_scaling.high_freq_factor must be above its low_freq_factor.")
     if model.rope_scaling.kind == "yarn" and model.rope_theta == 1:

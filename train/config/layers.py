@@ -9,7 +9,7 @@ from collections.abc import Sequence
 class ExpertsConfig:
     count: int
     top_k: int
-    renormalize: bool
+    shared: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,17 @@
 """The input of a step: windows of tokens, with their masks for attention and for the loss."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+
+class Marks(NamedTuple):
+    """What the layers know of each token, beside its value. Both are fields of a `Batch`."""
+
+    documents: jax.Array | None = None
+    presence: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -14,9 +22,14 @@ class Batch:
     tokens: jax.Array  # [rows, length + 1]
     counted: jax.Array | None = None  # [rows, length]: the targets that the loss counts. None is all of them.
     documents: jax.Array | None = None  # [rows, length]: a token attends only to tokens with the same number.
+    presence: jax.Array | None = None  # [rows, length]: 0 at padding, which no expert gets. None is no padding.
     pieces: int = dataclasses.field(default=1, metadata={"static": True})
     # The most documents in a sequence, for cuDNN's packed layout. With 0, attention takes the documents as a mask.
     slots: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @property
+    def marks(self) -> Marks:
+        return Marks(documents=self.documents, presence=self.presence)
 
     @property
     def count(self) -> jax.Array | int:
@@ -24,6 +37,13 @@ class Batch:
         if self.counted is None:
             return self.tokens.shape[0] * (self.tokens.shape[1] - 1)
         return jnp.maximum(self.counted.sum(), 1)
+
+    def with_weighted_presence(self) -> "Batch":
+        """With a mean of 1, so that the mean over any rows is their weight within the whole batch."""
+        if self.presence is None:
+            return self
+        presence = self.presence.astype(jnp.float32)
+        return dataclasses.replace(self, presence=presence * (presence.size / jnp.maximum(presence.sum(), 1)))
 
     def microbatches(self, count: int) -> "Batch":
         """Adds a leading axis of `count`. Every shard gives rows to every microbatch, so no token changes device."""

@@ -84,7 +84,7 @@ class Dataset:
         mixes_in_order: bool = False,
     ) -> None:
         data, self._places, self._start = config.data, dict(places or {}), start
-        self._data, self._pieces = data, config.mesh.context
+        self._data, self._pieces, self._has_experts = data, config.mesh.context, config.model.experts > 0
         cut = [Windows(corpus, data.seq_len + 1, data.mask_documents) for corpus in (*corpora, *validation)]
         self._cut, self.is_masked = cut, any(windows.is_masked for windows in cut[: len(corpora)])
         self.sources = [
@@ -158,7 +158,8 @@ class Dataset:
         is_masked = any(windows.is_masked for windows, _ in parts)
         counted = placed(lambda rows: rows.targets(is_masked), length) if is_partial or is_masked else None
         documents = placed(Rows.documents, length) if is_masked else None
-        return Batch(tokens=tokens, counted=counted, documents=documents, pieces=pieces)
+        presence = placed(lambda rows: rows.present, length) if counted is not None and self._has_experts else None
+        return Batch(tokens=tokens, counted=counted, documents=documents, presence=presence, pieces=pieces)
 
     def batch(self, mesh: Mesh, index: int) -> Batch:
         index = max(index, self._start)

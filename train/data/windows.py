@@ -24,10 +24,11 @@ class Rows(NamedTuple):
     tokens: np.ndarray
     counted: np.ndarray
     starts_document: np.ndarray
+    present: np.ndarray  # It is not padding.
 
     @staticmethod
     def empty(count: int, length: int) -> "Rows":
-        return Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, bool, bool)))
+        return Rows(*(np.zeros((count, length), dtype) for dtype in (np.int32, bool, bool, bool)))
 
     def targets(self, is_masked: bool) -> np.ndarray:
         """[rows, length - 1]: the targets that the loss counts. Under masks, nothing predicts a document's start."""
@@ -85,7 +86,7 @@ class Windows:
                 whole[chosen] = part
         return rows
 
-    def _read(self, owner: int, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray | bool, np.ndarray | bool]:
+    def _read(self, owner: int, windows: np.ndarray) -> tuple[np.ndarray | bool, ...]:
         file, places = self.corpus.files[owner], np.arange(self.length)
         if file.is_chat:
             starts, ends = self._bounds[owner][windows].T[:, :, None]
@@ -93,10 +94,11 @@ class Windows:
             first = np.minimum(starts, file.count - size)  # The last window's padding lies past the file's end.
             tokens = np.take_along_axis(file.read(first[:, 0], size), np.minimum(starts - first + places, size - 1), 1)
             starts_document, counted = flags_at(file.marks, starts + places)
-            return tokens, counted & (starts + places < ends), starts_document
+            present = starts + places < ends
+            return tokens, counted & present, starts_document, present
         tokens = file.read(windows * self.length, self.length)
         if not self._masks_text:
-            return tokens, True, False
+            return tokens, True, False, True
         if file.mark_count:
-            return tokens, True, flags_at(file.marks, windows[:, None] * self.length + places)[0]
-        return tokens, True, np.pad(tokens[:, :-1] == self.corpus.end_of_text, [(0, 0), (1, 0)])
+            return tokens, True, flags_at(file.marks, windows[:, None] * self.length + places)[0], True
+        return tokens, True, np.pad(tokens[:, :-1] == self.corpus.end_of_text, [(0, 0), (1, 0)]), True

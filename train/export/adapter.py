@@ -21,12 +21,15 @@ def write_adapter(model: Pretrained, folder: Path, layout: Layout | None, out: P
     if model.has_tokenizer:
         write_tokenizer(model.tokenizer, folder)
     # Modules that we fuse, such as Q, K and V, each get a copy of their shared A, and their own columns of B.
-    family, lora, tensors = model.family, model.run.lora, {}
-    for index in range(model.config.layers):
+    lora, tensors, targets = model.run.lora, {}, dict[str, None]()
+    for index, family in model.family.layers():
         for projection in family.projections:
             a, b = (model.weight(f"blocks/{index}/{projection}/adapter/{name}").astype(np.float32) for name in "ab")
-            for module, own_b in zip(family.modules(index, projection), family.split(projection, b), strict=True):
-                tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(a.T)
+            modules, of_experts = family.modules(index, projection), a.reshape(-1, *a.shape[-2:])
+            each_a = np.repeat(of_experts, len(modules) // len(of_experts), axis=0)
+            for module, own_a, own_b in zip(modules, each_a, family.split(projection, b), strict=True):
+                targets[module.rpartition(".")[2]] = None
+                tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(own_a.T)
                 tensors[f"base_model.model.{module}.lora_B.weight"] = own_b
     save_tensors(folder / "adapter_model.safetensors", tensors)
     config = {
@@ -35,7 +38,7 @@ def write_adapter(model: Pretrained, folder: Path, layout: Layout | None, out: P
         "base_model_name_or_path": str(out / _BASE),
         "r": lora.rank,
         "lora_alpha": lora.alpha or lora.rank,
-        "target_modules": [name.rpartition(".")[2] for names in family.projections.values() for name in names],
+        "target_modules": list(targets),
         "bias": "none",
         "inference_mode": True,
     }

@@ -47,7 +47,7 @@ def measure(model: Pretrained, layout: Layout, sample: Sample | None, fit: bool 
         except ValueError as error:
             raise UserError(f"{model.name}, block {index}: {error}") from error
         inputs = list(outputs)
-        for name in model.family.projections:
+        for name in block.projection_names:
             layer = block.projection(name)
             # A layer that saw nothing but zeros gets no scale from `freeze`, and the layout needs one.
             scale = float(getattr(layer, "input_scale", np.ones(()))[...]) if layout.static else None

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterator, Mapping
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 import fp8jax
 
-from ..config import Config, architecture
+from ..config import Config, ModelConfig, architecture
 from ..console import say, warn
 from ..data.tokenizer import DEFINITION, GENERATION, SETTINGS, Tokenizer
 from ..hf.architecture import describe, read_architecture
@@ -21,6 +22,7 @@ from ..hf.location import CONFIG
 from ..hf.shards import write_shards
 from ..hf.stacked_experts import experts_module
 from ..inference.pretrained import Pretrained
+from ..models.layers.projections import split
 from . import nvfp4
 from .calibration import Measured
 
@@ -34,41 +36,59 @@ def _bf16(weight: np.ndarray) -> np.ndarray:
     return weight.astype(ml_dtypes.bfloat16)
 
 
-def _by_module(model: Pretrained, projection: str, whole: fp8jax.QArray, layout: Layout) -> Modules:
+def _by_module(config: ModelConfig, projection: str, whole: fp8jax.QArray, layout: Layout) -> Modules:
     """Splits a kernel that has one scale, or one for each output feature."""
-    parts, scale = model.family.split(projection, np.asarray(whole.data)), np.asarray(whole.scale)
-    scales = [scale.reshape(1)] * len(parts) if layout.block == PER_TENSOR else model.family.split(projection, scale)
+    parts, scale = split(config, projection, np.asarray(whole.data)), np.asarray(whole.scale)
+    scales = [scale.reshape(1)] * len(parts) if layout.block == PER_TENSOR else split(config, projection, scale)
     return list(zip(parts, scales, strict=True))
 
 
-def _in_fp8(model: Pretrained, projection: str, kernel: np.ndarray, layout: Layout) -> Modules:
+def _in_fp8(config: ModelConfig, projection: str, kernel: np.ndarray, layout: Layout) -> Modules:
     """Quantizes as `fp8jax.nnx.freeze` does, except that each module starts a new block."""
     if layout.block == PER_TENSOR:  # vLLM fuses these modules as we do, and needs one scale for them all.
-        return _by_module(model, projection, _quantize(kernel), layout)
-    parts = (_quantize(part, block=layout.block, pow2=True) for part in model.family.split(projection, kernel))
+        return _by_module(config, projection, _quantize(kernel), layout)
+    parts = (_quantize(part, block=layout.block, pow2=True) for part in split(config, projection, kernel))
     return [(part.data, part.scale) for part in parts]
 
 
-def _projection(
-    model: Pretrained, index: int, projection: str, layout: Layout | None, measured: Measured | None
+def _kernel(
+    config: ModelConfig,
+    projection: str,
+    names: Sequence[str],
+    kernel: np.ndarray,
+    layout: Layout | None,
+    measured: Measured | None,
 ) -> Tensors:
-    names, prefix = model.family.modules(index, projection), f"blocks/{index}/{projection}"
-    kernel = model.weight(f"{prefix}/kernel", to_quantize=layout is not None)
+    """The modules of a dense kernel, or of one expert's."""
     if layout is None:
-        for module, weight in zip(names, model.family.split(projection, _bf16(kernel)), strict=True):
+        for module, weight in zip(names, split(config, projection, _bf16(kernel)), strict=True):
             yield f"{module}.weight", weight
     elif layout.recipe == "nvfp4":
-        yield from nvfp4.packed(names, model.family.split(projection, kernel))
+        yield from nvfp4.packed(names, split(config, projection, kernel))
     else:
         fitted = measured.fitted if measured else None
-        parts = _by_module(model, projection, fitted, layout) if fitted else _in_fp8(model, projection, kernel, layout)
+        parts = (
+            _by_module(config, projection, fitted, layout) if fitted else _in_fp8(config, projection, kernel, layout)
+        )
         for module, (data, scales) in zip(names, parts, strict=True):
             yield f"{module}.weight", np.asarray(data)
             yield f"{module}.{layout.scale_name}", np.asarray(scales)
             if measured and layout.static:
                 yield f"{module}.input_scale", np.array([measured.input_scale], np.float32)
-    if projection in model.family.biased:
-        for module, bias in zip(names, model.family.split(projection, model.weight(f"{prefix}/bias")), strict=True):
+
+
+def _projection(
+    model: Pretrained, index: int, projection: str, layout: Layout | None, measured: Measured | None
+) -> Tensors:
+    family, prefix = model.family.layer(index), f"blocks/{index}/{projection}"
+    names, kernel = family.modules(index, projection), model.weight(f"{prefix}/kernel", to_quantize=layout is not None)
+    if projection not in family.routed:
+        yield from _kernel(model.config, projection, names, kernel, layout, measured)
+    for expert, own in enumerate(np.reshape(names, (len(kernel), -1)).tolist() if projection in family.routed else ()):
+        of_expert = measured and measured._replace(fitted=jax.tree.map(operator.itemgetter(expert), measured.fitted))
+        yield from _kernel(model.config, projection, own, kernel[expert], layout, of_expert)
+    if projection in family.biased:
+        for module, bias in zip(names, family.split(projection, model.weight(f"{prefix}/bias")), strict=True):
             yield f"{module}.bias", _bf16(bias)
 
 
@@ -78,12 +98,14 @@ def _tensors(
     for ours, theirs in model.family.ends.items():
         if ours != "head" or not model.config.tie_embeddings:
             yield theirs, _bf16(model.weight(ours))
-    for index in range(model.config.layers):
-        for ours, theirs in model.family.norms.items():
-            yield model.family.in_layer(index, theirs), _bf16(model.weight(f"blocks/{index}/{ours}"))
-        for ours, theirs in model.family.routers.items():
-            yield model.family.in_layer(index, f"{theirs}.weight"), _bf16(model.weight(f"blocks/{index}/{ours}").T)
-        for projection in model.family.projections:
+    for index, family in model.family.layers():
+        for ours, theirs in family.norms.items():
+            yield family.in_layer(index, theirs), _bf16(model.weight(f"blocks/{index}/{ours}"))
+        for ours, theirs in family.routers.items():
+            yield family.in_layer(index, f"{theirs}.weight"), _bf16(model.weight(f"blocks/{index}/{ours}").T)
+        for ours, theirs in family.router_biases.items():
+            yield family.in_layer(index, theirs), model.weight(f"blocks/{index}/{ours}").astype(np.float32)
+        for projection in family.projections:
             name = f"blocks/{index}/{projection}"
             yield from _projection(model, index, projection, None if name in kept else layout, measured.get(name))
 
@@ -119,9 +141,8 @@ def _window_keys(model: Pretrained, config: Mapping[str, object]) -> dict[str, o
 
 def _unquantized_modules(model: Pretrained, kept: Collection[str]) -> list[str]:
     """The head, the routers and the layers in `kept`, under every name by which a loader looks for them."""
-    family = model.family
-    modules = [family.ends["head"].removesuffix(".weight")]
-    for index in range(model.config.layers):
+    modules = [model.family.ends["head"].removesuffix(".weight")]
+    for index, family in model.family.layers():
         names = [name for name in family.projections if f"blocks/{index}/{name}" in kept]
         modules += [module for name in names for module in family.modules(index, name)]
         modules += [family.in_layer(index, router) for router in family.routers.values()]
@@ -184,5 +205,6 @@ def write_model(
     if model.stop_tokens:  # transformers' generate stops at these alone, and not at the tokenizer's end token.
         write_json(folder / GENERATION, model.generation_config)
     has_zeros = config.get("attention_bias") and config["model_type"] != "qwen2"
-    zeros = ((name, _bf16(np.zeros(shape))) for name, shape in model.family.zero_biases().items() if has_zeros)
+    shapes = model.family.empty_tensors() | (model.family.zero_biases() if has_zeros else {})
+    zeros = ((name, _bf16(np.zeros(shape))) for name, shape in shapes.items())
     write_shards(folder, itertools.chain(_tensors(model, layout, measured, kept), zeros))

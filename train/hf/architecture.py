@@ -67,6 +67,8 @@ def _read_rope(rope: HfConfig, hf: HfConfig, model: ModelConfig) -> str:
     if kind in ("llama3", "yarn"):
         key = _YARN["original_context"]
         scaling.original_context = hf.number(key, default=rope.number(key, default=model.context))
+    if model.is_latent and kind not in ("default", "yarn"):
+        rope.only("mscale_all_dim", 0)
     if kind == "llama3":
         for name in ("factor", "low_freq_factor", "high_freq_factor"):
             setattr(scaling, name, rope.number(name, float))
@@ -82,6 +84,9 @@ def _read_rope(rope: HfConfig, hf: HfConfig, model: ModelConfig) -> str:
         if scaling.attention_factor is None and rope.get("mscale") and rope.get("mscale_all_dim"):
             over, under = (rope.number(key, float) * math.log(scaling.factor) for key in ("mscale", "mscale_all_dim"))
             scaling.attention_factor = (10 + over) / (10 + under)
+        if model.is_latent and rope.get("mscale_all_dim"):
+            scaling.mscale_all_dim = rope.number("mscale_all_dim", float)
+            rope.ignore("mscale")
     elif kind == "linear":
         scaling.factor, scaling.original_context = rope.number("factor", float), _LINEAR_CONTEXT
     elif kind == "dynamic":
@@ -100,7 +105,11 @@ def _read(values: Mapping[str, Any]) -> Architecture:
     hf.ignore("model_type", *_INERT)
     if (classes := hf.get("architectures")) and classes != [model_type.architecture]:
         raise UserError(f"the architecture {classes!s:.200} is not supported, only {model_type.architecture}.")
-    if isinstance(own_code := hf.get("auto_map"), dict) and "AutoModelForCausalLM" in own_code:
+    if (
+        isinstance(own_code := hf.get("auto_map"), dict)
+        and "AutoModelForCausalLM" in own_code
+        and not family.has_own_code
+    ):
         raise UserError("auto_map asks for the model's own code, which fp8jax never runs.")
 
     model = ModelConfig(**{ours: hf.number(theirs) for ours, theirs in _SIZES.items()})
@@ -136,6 +145,11 @@ def describe(model: ModelConfig, context: int, qwen_tokenizer: bool = True) -> d
         keys = _YARN if stretch.kind == "yarn" else _LLAMA3_ROPE
         scaling = {theirs: value for ours, theirs in keys.items() if (value := getattr(stretch, ours)) is not None}
         scaling["rope_type"] = stretch.kind
+        if model.is_latent and stretch.kind == "yarn" and stretch.factor > 1:
+            # vLLM's DeepSeek reads no attention_factor, but takes it from these two.
+            step, under = 0.1 * math.log(stretch.factor), stretch.mscale_all_dim
+            gain = scaling["attention_factor"] = stretch.attention_factor or 1 + step
+            scaling |= {"mscale": (gain * (1 + step * under) - 1) / step, "mscale_all_dim": under}
         if stretch.kind == "llama3" and stretch.original_context == _LINEAR_CONTEXT and stretch.low_freq_factor >= 1:
             scaling = {"rope_type": "linear", "factor": stretch.factor}
     own = family.describe(qwen_tokenizer)
@@ -161,6 +175,7 @@ def _structure(model: ModelConfig) -> dict[str, object]:
     }
     full_layers = [index for index in range(model.layers) if not model.slides(index)]
     window = model.window if len(full_layers) < model.layers else None
+    keys["model.dense_mlp_width"] = model.layer_configs[0].mlp_width
     return keys | {"model.window": window, "model.full_layers": full_layers if window else None}
 
 

@@ -55,8 +55,8 @@ class Checkpoint:
         self._ends, self._embedding, self._head = dict(family.ends), family.ends["embedding"], family.ends["head"]
         if model.tie_embeddings and self._embedding not in shards.tensors and self._head in shards.tensors:
             self._ends["embedding"] = self._head
-        layers = itertools.product(range(model.layers), family.routed)
-        self._expert_modules = {module for layer in layers for module in family.modules(*layer)}
+        routed = (layer.modules(index, name) for index, layer in family.layers() for name in layer.routed)
+        self._expert_modules = set(itertools.chain(*routed))
         self._check()
 
     def _check(self) -> None:
@@ -74,7 +74,7 @@ class Checkpoint:
             if self._is_fp8(name):
                 scales |= self._check_scales(name.removesuffix(".weight"))
         unused, zeros = [], self.family.zero_biases()
-        for name in sorted(stored.keys() - expected.keys() - scales):
+        for name in sorted(stored.keys() - expected.keys() - scales - self.family.empty_tensors().keys()):
             module, _, last = name.rpartition(".")
             if name == self._head:
                 self._check_tied_head()
@@ -167,15 +167,18 @@ class Checkpoint:
 
     def read(self, name: str) -> np.ndarray | None:
         """A `weights.Reader`. FP8 weights come dequantized."""
-        family, layer = self.family, re.fullmatch(r"blocks/(\d+)/((.*)/(kernel|bias|scale|router))", name)
+        layer = re.fullmatch(r"blocks/(\d+)/((.*)/(kernel|bias|scale|router|router_bias))", name)
+        family = self.family.layer(int(layer[1])) if layer else self.family
         if layer is None:
             tied = name == "head" and self.model.tie_embeddings
             tensors = [self._ends.get("embedding" if tied else name, "")]
-        elif layer[2] in family.norms:
-            tensors = [family.in_layer(int(layer[1]), family.norms[layer[2]])]
+        elif vector := family.norms.get(layer[2]) or family.router_biases.get(layer[2]):
+            tensors = [family.in_layer(int(layer[1]), vector)]
         elif layer[2] in family.routers:
             router = family.in_layer(int(layer[1]), f"{family.routers[layer[2]]}.weight")
             return self._finite(self._dequantized(router), name, router).T
+        elif layer[3] not in family.projections:
+            return None
         else:
             suffix = "weight" if layer[4] == "kernel" else "bias"
             tensors = [f"{module}.{suffix}" for module in family.modules(int(layer[1]), layer[3])]
@@ -184,20 +187,21 @@ class Checkpoint:
         parts = [self._finite(self._dequantized(tensor), name, tensor) for tensor in tensors]
         if len({part.dtype for part in parts}) > 1:
             parts = [part.astype(np.float32) for part in parts]
-        return family.fuse(layer[3], parts) if layer and layer[4] != "scale" else parts[0]
+        return family.fuse(layer[3], parts) if layer and layer[4] in ("kernel", "bias") else parts[0]
 
     def is_fp8(self, index: int, projection: str) -> bool:
-        return all(self._is_fp8(f"{module}.weight") for module in self.family.modules(index, projection))
+        return all(self._is_fp8(f"{module}.weight") for module in self.family.layer(index).modules(index, projection))
 
     def read_fp8(self, index: int, projection: str) -> Fp8Kernel:
         """A projection that `is_fp8`, with the bytes and scales of its files."""
         assert self.layout is not None
-        names = self.family.modules(index, projection)
+        family = self.family.layer(index)
+        names = family.modules(index, projection)
         parts = [self._stored(module) for module in names]
         for module, (data, _) in zip(names, parts, strict=True):
             self._finite(data, f"blocks/{index}/{projection}/kernel", f"{module}.weight")
         # Fused modules read one input, so they take the largest of their scales, as in vLLM.
         static = self._is_static(names[0])
         inputs = [self._scale(f"{module}.input_scale", ()).item() for module in names if static]
-        data, scale, block = fuse_fp8(projection, parts, self.layout.block, self.model)
+        data, scale, block = fuse_fp8(projection, parts, self.layout.block, family.model)
         return Fp8Kernel(data=data, scale=scale, block=block, input_scale=max(inputs, default=None))

@@ -16,6 +16,7 @@ WHOLE = -1
 PER_TENSOR, PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
 RECIPES = ("current", "rowwise", "block", "nvfp4")
 BLOCK_SIZES = (128, 64, 32, 16)
+_DEEPSEEK_LATENT = 576  # the rows of its kv_a_proj_with_mqa, which end in half a block in the published files
 
 _E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
 _RECIPE_OF_INPUTS = {"tensor": "current", "token": "rowwise", "group": "block"}
@@ -27,6 +28,7 @@ class Layout:
     block: tuple[int, int]  # the [out, in] elements of a weight that share a scale
     recipe: str  # how activations are scaled; "bf16" if they are not quantized
     static: bool = False
+    has_experts: bool = False
 
     @property
     def is_blocked(self) -> bool:
@@ -51,11 +53,13 @@ class Layout:
                 "modules_to_not_convert": list(skipped),  # transformers' name
             }
         # vLLM gives each token its own dynamic scale, whatever the file says. With "token", other loaders do the same.
+        # Its experts take weights with one scale only beside inputs with one.
         by_row = self.block == PER_ROW
+        by_tensor = self.static or (self.has_experts and not by_row)
         group = {
             "targets": ["Linear"],
             "weights": _E4M3 | {"strategy": "channel" if by_row else "tensor", "dynamic": False},
-            "input_activations": _E4M3 | {"strategy": "tensor" if self.static else "token", "dynamic": not self.static},
+            "input_activations": _E4M3 | {"strategy": "tensor" if by_tensor else "token", "dynamic": not self.static},
         }
         if self.recipe == "nvfp4":
             weights = {"num_bits": 4, "strategy": "tensor_group", "group_size": self.block[1], "dynamic": False}
@@ -70,9 +74,11 @@ class Layout:
 
 
 def common_divisor(model: ModelConfig) -> int:
-    """The largest size that divides both dimensions of every weight."""
-    modules = family_of(model).module_shapes().values()
-    return math.gcd(*(size for shapes in modules for shape in shapes for size in shape))
+    """The largest size that divides both dimensions of every weight, but for DeepSeek's own short block."""
+    layers = {layer for _, layer in family_of(model).layers()}
+    shapes = {shape for layer in layers for shapes in layer.module_shapes().values() for shape in shapes}
+    short = {(_DEEPSEEK_LATENT, model.width)} if model.is_latent else set()
+    return math.gcd(*(size for shape in shapes - short for size in shape))
 
 
 def tensor_parallel_sizes(model: ModelConfig, block: int) -> list[int]:
@@ -82,23 +88,24 @@ def tensor_parallel_sizes(model: ModelConfig, block: int) -> list[int]:
         if model.heads % size or (model.kv_heads % size and size % model.kv_heads) or model.mlp_width % size:
             return False
         heads = model.heads // size, max(model.kv_heads // size, 1)
-        return not any(share % block for share in (model.mlp_width // size, *(n * model.head_width for n in heads)))
+        hidden = (width // size for width in (model.mlp_width, model.dense_mlp_width or 0))
+        widths = {model.head_width, model.value_width}
+        return not any(share % block for share in (*hidden, *(n * width for n in heads for width in widths)))
 
     return [size for size in range(1, model.heads + 1) if fits(size)]
 
 
 def layout_for(recipe: str, model: ModelConfig, static: bool = False, block_size: int | None = None) -> Layout:
     """Takes the largest block that tiles every weight, because transformers and vLLM cannot read a partial block."""
-    if recipe == "current" and model.experts:
-        raise UserError("vLLM does not serve experts as current would store them. Use --recipe rowwise or block.")
-    if recipe == "nvfp4" and model.experts:
-        raise UserError("Experts are not written in NVFP4. Use --recipe rowwise or block.")
+    if static and recipe == "rowwise" and model.experts:
+        raise UserError("vLLM serves experts with static inputs only beside one scale a weight. Use --recipe current.")
     if recipe == "nvfp4":
         if common_divisor(model) % 16:
             raise UserError("NVFP4 needs weights whose sizes are multiples of 16, and these are not. Use rowwise.")
         return Layout("compressed-tensors", (1, 16), recipe)
     if recipe != "block":
-        return Layout("compressed-tensors", PER_ROW if recipe == "rowwise" else PER_TENSOR, recipe, static)
+        block = PER_ROW if recipe == "rowwise" else PER_TENSOR
+        return Layout("compressed-tensors", block, recipe, static, has_experts=model.experts > 0)
     size = block_size or next((size for size in BLOCK_SIZES if common_divisor(model) % size == 0), None)
     if size is None:
         raise UserError(

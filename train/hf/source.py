@@ -1,7 +1,6 @@
 """A Hugging Face folder or hub name as a source of weights."""
 
 import functools
-import itertools
 from typing import TYPE_CHECKING, Any
 
 from ..config import Config, architecture
@@ -48,10 +47,7 @@ class HuggingFaceSource:
         shards, family = Shards(self.location), family_of(self.architecture.model)
         others = [name for name in shards.tensors if family.text_tensor(name) is None]
         if others:
-            warn(
-                f"{self.location.name}: only the text model is used. "
-                f"{len(others)} other tensors are not, such as {others[0]}."
-            )
+            warn(f"{self.location.name}: {family.other_parts}. It drops {len(others)} tensors, such as {others[0]}.")
         for name in list(shards.tensors):
             if (text_name := family.text_tensor(name)) is None:
                 del shards.tensors[name]
@@ -68,7 +64,7 @@ class HuggingFaceSource:
     def kept_in_bf16(self) -> set[str]:
         """The projections that an FP8 folder has in BF16, or that the run behind a BF16 export kept so."""
         if self.layout is not None:
-            layers = itertools.product(range(self.architecture.model.layers), self.checkpoint.family.projections)
+            layers = ((index, name) for index, layer in self.checkpoint.family.layers() for name in layer.projections)
             return {f"blocks/{index}/{name}" for index, name in layers if not self.checkpoint.is_fp8(index, name)}
         if not isinstance(kept := self.manifest.get("kept_in_bf16", []), list):
             raise UserError(f"{self.location.folder / MANIFEST}: kept_in_bf16 must be a list of layers. Mend it.")

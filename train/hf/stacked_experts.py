@@ -23,7 +23,8 @@ def experts_module(family: "Llama", index: int) -> str:
 
 def unstack_experts(shards: Shards, family: "Llama") -> None:
     """Gives the routers and the stacked experts in `shards` their published names. No tensor is read."""
-    for index, router in itertools.product(range(family.model.layers), family.routers.values()):
+    routers = ((index, router) for index, layer in family.layers() for router in layer.routers.values())
+    for index, router in routers:
         shards.rename(family.in_layer(index, "mlp.gate.weight"), family.in_layer(index, f"{router}.weight"))
         for projection, (suffix, tensor) in itertools.product(family.routed, _TENSORS.items()):
             names = [f"{module}.{tensor}" for module in family.modules(index, projection)]

@@ -14,6 +14,7 @@ from ..models.decoder import Decoder
 from ..models.layers.attention import causal_attention
 from ..models.layers.basics import Gains
 from ..models.layers.block import Block
+from ..models.layers.latent import Latent
 from ..models.layers.vocabulary import cross_entropy
 from ..parallel.mesh import TOKENS
 from .windows import Sample
@@ -25,11 +26,12 @@ class Forward:
     """The compiled functions of one model. With `fp8_cache`, keys and values are rounded as that cache holds them."""
 
     def __init__(self, config: ModelConfig, fp8_cache: bool = False) -> None:
-        def attend(qkv: jax.Array, gains: Gains, sliding: bool, documents: jax.Array | None) -> jax.Array:
+        def attend(qkv: jax.Array | Latent, gains: Gains, sliding: bool, documents: jax.Array | None) -> jax.Array:
             if not fp8_cache:
                 documents = None if documents is None else jax.reshard(documents, TOKENS)
                 return causal_attention(qkv, config, documents, gains=gains, sliding=sliding)
-            cache = empty_cache(config, qkv.shape[0], qkv.shape[1], fp8=True)
+            rows, length, _ = jax.tree.leaves(qkv)[0].shape
+            cache = empty_cache(config, rows, length, fp8=True)
             return cached_attention(qkv, cache, 0, config, gains, sliding, documents)[0]
 
         def through(block: Block, x: jax.Array, sliding: bool, documents: jax.Array | None) -> jax.Array:
@@ -38,7 +40,7 @@ class Forward:
         def through_cached(
             block: Block, x: jax.Array, cache: Cache, start: jax.Array, sliding: bool
         ) -> tuple[jax.Array, Cache]:
-            def attend(qkv: jax.Array, gains: Gains) -> jax.Array:
+            def attend(qkv: jax.Array | Latent, gains: Gains) -> jax.Array:
                 nonlocal cache
                 attended, cache = cached_attention(qkv, cache, start, config, gains, sliding)
                 return attended

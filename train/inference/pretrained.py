@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 import fp8jax
 from fp8jax.checkpoint import Restored
 
-from ..config import Config, DataConfig, PrecisionConfig
+from ..config import Config, DataConfig, LayerConfig, PrecisionConfig
 from ..config.parse import config_from_dict
 from ..console import warn
 from ..data.chat import end_of_turn
@@ -30,7 +30,7 @@ from ..models.decoder import Decoder, kept_in_bf16
 from ..models.families import family_of
 from ..models.layers.basics import DTYPES
 from ..models.layers.block import Block
-from ..models.layers.projections import MLP_PROJECTIONS, PROJECTIONS
+from ..models.layers.projections import MLP_PROJECTIONS, projections_of
 from ..models.lora import (
     base_kernel,
     fp8_step,
@@ -74,6 +74,7 @@ class Pretrained:
         self.config = config_from_dict(settings | {"model.dtype": dtype, "data.seq_len": 1}).model
         self.family, self._reader = family_of(self.config), functools.cache(self._make_reader)
         self.context: int = self.config.context or (self.run or Config()).data.seq_len
+        self._empty_blocks: dict[LayerConfig, Block] = {}
 
     @property
     def has_tokenizer(self) -> bool:
@@ -141,7 +142,7 @@ class Pretrained:
         return self.source.restore(self.mesh, lazily=True)
 
     def layers(self) -> list[str]:
-        return [f"blocks/{index}/{name}" for index in range(self.config.layers) for name in PROJECTIONS]
+        return [f"blocks/{index}/{name}" for index, names in enumerate(projections_of(self.config)) for name in names]
 
     def fused_with(self, layer: str) -> list[str]:
         """The layers that must have the precision of `layer`: vLLM runs all experts of a block as one module."""
@@ -190,9 +191,10 @@ class Pretrained:
         config = Config(model=dataclasses.replace(self.config, layers=1), precision=PrecisionConfig(recipe="bf16"))
         return jax.eval_shape(lambda: build(config))
 
-    @functools.cached_property
-    def _empty_block(self) -> Block:
-        return self._template(lambda config: Block(config, config.model.layer_configs[0], nnx.Rngs(0)))
+    def _empty_block(self, index: int) -> Block:
+        if (layer := self.config.layer_configs[index]) not in self._empty_blocks:
+            self._empty_blocks[layer] = self._template(lambda config: Block(config, layer, nnx.Rngs(0)))
+        return self._empty_blocks[layer]
 
     def _placed(self, array: np.ndarray, spec: PartitionSpec | None = None) -> jax.Array:
         return jax.device_put(array, NamedSharding(self.mesh, spec or PartitionSpec()))
@@ -204,9 +206,8 @@ class Pretrained:
             if isinstance(leaf, jax.Array):
                 return leaf
             layer, _, kind = (name := prefix + weight_name(path)).rpartition("/")
-            weight = self.weight(name, to_quantize and kind == "kernel" and layer not in self.kept_in_bf16).astype(
-                dtype
-            )
+            weight = self.weight(name, to_quantize and kind == "kernel" and layer not in self.kept_in_bf16)
+            weight = weight.astype(np.float32 if kind == "router_bias" else dtype)
             return self._placed(weight, None if prefix else leaf.sharding.spec)
 
         return jax.tree.map_with_path(fill, template)
@@ -220,13 +221,13 @@ class Pretrained:
 
     def float32_block(self, index: int) -> Block:
         """A block to quantize. It is in float32, so that a run's kernels are rounded once, from its master weights."""
-        return self._filled(self._empty_block, f"blocks/{index}/", jnp.float32, to_quantize=True)
+        return self._filled(self._empty_block(index), f"blocks/{index}/", jnp.float32, to_quantize=True)
 
     def _stored_block(self, index: int) -> Block:
         if self.hub is None or self.layout is None:
             raise UserError(f"{self.name} is not stored in FP8. Name a recipe, such as rowwise.")
-        block = nnx.clone(self._empty_block)
-        for name in PROJECTIONS:
+        block = nnx.clone(self._empty_block(index))
+        for name in block.projection_names:
             if self.hub.checkpoint.is_fp8(index, name):
                 stored = self.hub.checkpoint.read_fp8(index, name)
                 data, scale = self._placed(stored.data), self._placed(stored.scale)
@@ -240,9 +241,10 @@ class Pretrained:
         dtype = DTYPES[self.config.dtype]
         if recipe == STORED:
             return self._stored_block(index)
-        names = [name for name in PROJECTIONS if f"blocks/{index}/{name}" not in self.kept_in_bf16]
+        empty = self._empty_block(index)
+        names = [name for name in empty.projection_names if f"blocks/{index}/{name}" not in self.kept_in_bf16]
         if recipe == "bf16" or not names:
-            return self._filled(self._empty_block, f"blocks/{index}/", dtype)
+            return self._filled(empty, f"blocks/{index}/", dtype)
         block = self.float32_block(index)
         fp8jax.nnx.freeze(block, as_served(recipe), include=names)
         if recipe == "current":  # Engines serve it with one scale for a kernel, but one for each token.

@@ -1,5 +1,7 @@
 """One layer's key-value cache, in the model's dtype or in FP8, and attention over it."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,10 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 import fp8jax
+from fp8jax.nnx import Projection
 
 from ..config import ModelConfig
 from .layers.attention import rotate, score_scale, split_heads, visible
-from .layers.basics import DTYPES, Gains
+from .layers.basics import DTYPES, Gains, rms_norm
+from .layers.latent import EPSILON, Latent
 
 
 class Entries(NamedTuple):
@@ -31,21 +35,23 @@ class Entries(NamedTuple):
 
 
 class Cache(NamedTuple):
+    """Under latent attention, the keys are the one RoPE key of each token, and the values its latent."""
+
     keys: Entries
     values: Entries
 
 
 def empty_cache(config: ModelConfig, batch: int, length: int, fp8: bool) -> Cache:
-    def entries() -> Entries:
-        shape = (batch, length, *config.cache_shape)
+    def entries(of_token: tuple[int, int]) -> Entries:
+        shape = (batch, length, *of_token)
         data = jnp.zeros(shape, fp8jax.E4M3 if fp8 else DTYPES[config.dtype])
         return Entries(data, jnp.zeros((*shape[:-1], 1), jnp.bfloat16) if fp8 else None)
 
-    return Cache(entries(), entries())
+    return Cache(*map(entries, config.cache_shapes))
 
 
 def cached_attention(
-    qkv: jax.Array,
+    qkv: jax.Array | Latent,
     cache: Cache,
     start: jax.Array | int,
     config: ModelConfig,
@@ -57,13 +63,33 @@ def cached_attention(
 
     With `documents`, the tokens must fill the whole cache, and each sees only those of its own document.
     """
-    queries, keys, values = split_heads(jax.reshard(qkv, PartitionSpec()), config)
-    positions, pairs = start + jnp.arange(qkv.shape[1]), zip((queries, keys), gains or (None, None), strict=True)
+    if isinstance(qkv, Latent):
+        queries, keys, values = (jax.reshard(x, PartitionSpec()) for x in (qkv.queries, qkv.key, qkv.latent))
+        queries, keys = queries.reshape(*queries.shape[:2], config.heads, -1), keys[:, :, None]
+        values = rms_norm(values, qkv.kv_up.scale[...], EPSILON).astype(values.dtype)[:, :, None]
+    else:
+        queries, keys, values = split_heads(jax.reshard(qkv, PartitionSpec()), config)
+    positions, pairs = start + jnp.arange(queries.shape[1]), zip((queries, keys), gains or (None, None), strict=True)
     queries, keys = (rotate(x, positions, config, gain, sliding) for x, gain in pairs)
     cache = Cache(cache.keys.written(keys, start), cache.values.written(values, start))
-    keys, values = (entries.dequantized(qkv.dtype) for entries in cache)
+    keys, values = (entries.dequantized(queries.dtype) for entries in cache)
     mask = visible(positions, keys.shape[1], config.window if sliding else None)
     if documents is not None:
         mask &= (documents[:, :, None] == documents[:, None, :])[:, None]
-    attended = jax.nn.dot_product_attention(queries, keys, values, mask=mask, scale=score_scale(config))
-    return attended.reshape(*qkv.shape[:2], -1), cache
+    attend = functools.partial(jax.nn.dot_product_attention, mask=mask, scale=score_scale(config))
+    if isinstance(qkv, Latent):
+        attend = functools.partial(_over_latents, attend, qkv.kv_up)
+    return attend(queries, keys, values).reshape(*queries.shape[:2], -1), cache
+
+
+def _over_latents(
+    attend: Callable[..., jax.Array], kv_up: Projection, queries: jax.Array, keys: jax.Array, latents: jax.Array
+) -> jax.Array:
+    """`kv_up` is applied to the queries and to the result, so no head's keys or values are ever made."""
+    kernel = kv_up.kernel[...] if kv_up.frozen_kernel is None else kv_up.frozen_kernel.dequantize()
+    kernel = jax.reshard(kernel, PartitionSpec()).astype(queries.dtype).reshape(len(kernel), queries.shape[2], -1)
+    plain = queries.shape[-1] - keys.shape[-1]
+    absorbed = jnp.einsum("bshd,rhd->bshr", queries[..., :plain], kernel[..., :plain])
+    both = jnp.concatenate([latents, keys], axis=-1)
+    attended = attend(jnp.concatenate([absorbed, queries[..., plain:]], axis=-1), both, both)
+    return jnp.einsum("bshr,rhd->bshd", attended[..., : len(kernel)], kernel[..., plain:])

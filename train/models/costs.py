@@ -1,7 +1,10 @@
 """A model's weights, FLOPs and activations, by formula."""
 
 import collections
+import functools
 import math
+
+from fp8jax._ops.moe.dispatch import Dispatcher
 
 from ..config import LayerConfig, ModelConfig
 from .layers.projections import MLP_PROJECTIONS, gemm_shapes
@@ -11,19 +14,24 @@ class LayerCosts:
     """The costs of one layer, whose experts are divided among `expert_shards` devices."""
 
     def __init__(self, model: ModelConfig, layer: LayerConfig, expert_shards: int = 1) -> None:
-        self._model, self._layer = model, layer
+        self._model, self._layer, experts, latent = model, layer, layer.experts, model.latent
         sizes = {name: math.prod(shape) for name, shape in gemm_shapes(model, layer).items()}
         mlp = sum(sizes[name] for name in MLP_PROJECTIONS)
-        attention = sum(sizes.values()) - mlp
-        count, top_k = (layer.experts.count, layer.experts.top_k) if layer.experts else (1, 1)
-        router = model.width * count if layer.experts else 0
+        others = sum(sizes.values()) - mlp
+        count, top_k = (experts.count, experts.top_k) if experts else (1, 1)
+        router = model.width * count if experts else 0
         norms = (4 if layer.post_norms else 2) * model.width + 2 * model.head_width * model.qk_norm
-        self.kernel_weights = attention + count * mlp
-        self.expert_weights = count * mlp if layer.experts else 0
-        self.active_weights = attention + top_k * mlp + router  # Those that each token is multiplied with.
+        self.kernel_weights = others + count * mlp
+        self.expert_weights = count * mlp if experts else 0
+        self.routed_weights = top_k * mlp if experts else 0
+        self.active_weights = others + top_k * mlp + router  # Those that each token is multiplied with.
         self.weights = self.kernel_weights + router + norms + model.qkv_width * model.qkv_bias
-        # The MLP's rows for each token. A device has room for its neighbours' tokens, in case all choose its experts.
-        self.rows = expert_shards * min(top_k, count // expert_shards) if layer.experts else 1
+        self.weights += latent.q_rank + latent.kv_rank
+        self.rows, self.moved = _buffers(expert_shards, count, top_k, model.width) if experts else (1.0, 0.0)
+        self.sends = bool(self.moved) and self.moved != expert_shards
+        # The elements of one token's queries, keys and values, as attention reads them.
+        self.qkv = model.heads * (2 * model.head_width + model.value_width) if model.is_latent else model.qkv_width
+        self._hidden = (self.rows + (experts.shared if experts else 0)) * layer.mlp_width
 
     def residual_bytes(self, remat: str, size: int, fp8_size: float | None, gate_up_size: float | None) -> float:
         """What the layer keeps of each token for the backward pass.
@@ -34,27 +42,38 @@ class LayerCosts:
             fp8_size: The bytes of an element of a GEMM's quantized input, or None if the layer is not in FP8.
             gate_up_size: The bytes of an element of SwiGLU's input under `fp8_residuals`, or else None.
         """
-        model, hidden, is_stashed = self._model, self.rows * self._layer.mlp_width, gate_up_size is not None
-        attended, gate_up = model.heads * model.head_width, 2 * hidden * (gate_up_size or size)
+        model, hidden, is_stashed, experts = self._model, self._hidden, gate_up_size is not None, self._layer.experts
+        attended, gate_up = model.heads * model.value_width, 2 * hidden * (gate_up_size or size)
         if remat == "full" or (remat == "fp8" and fp8_size is None):
             return size * model.width
-        keeps_all = remat == "none"
+        keeps_all, latents = remat == "none", model.latent.q_rank + model.latent.kv_rank
+        # Each expert keeps its own copy of a token. With `fp8_residuals`, they share the one that reached the device.
+        copies = (max(self.moved, 1) if is_stashed else self.rows) + bool(experts.shared) if experts else 1
+        narrow = (1 + copies) * model.width + latents
         if fp8_size is None:  # A scan stacks attention's output twice: for attention, and for the next projection.
-            inputs: float = size * (2 * model.width + hidden + attended * model.scan) * keeps_all
+            inputs: float = size * (narrow + hidden + attended * model.scan) * keeps_all
         else:
-            inputs = fp8_size * (2 * model.width + attended + (0 if is_stashed else hidden))
+            inputs = fp8_size * (narrow + attended + (0 if is_stashed else hidden))
         if remat == "fp8":
             return size * model.width + inputs + gate_up * is_stashed
-        outputs = size * (model.qkv_width + attended + model.width) + gate_up
+        outputs = size * (self.qkv + latents + attended + model.width) + gate_up
         norm_inputs = model.qkv_width * (model.qk_norm and keeps_all)
         norm_inputs += model.width * (1 + keeps_all) * self._layer.post_norms
-        # The gates' gradient needs each expert's output. Without FP8, each expert also keeps its own copy of a token.
-        routed = self.rows * model.width * (1 + (keeps_all and fp8_size is None)) if self._layer.experts else 0
-        return size * (model.width + norm_inputs + routed) + inputs + outputs
+        router_input = model.width * (keeps_all and experts is not None)
+        return size * (model.width + norm_inputs + router_input) + inputs + outputs
 
     def cotangent_width(self, tensor: int) -> float:
         """The elements for each token that the layer's backward pass works on at once."""
-        return self.rows * (3 * self._layer.mlp_width / tensor + self._model.width) + self._model.width
+        of_mlp = 3 * self._hidden / tensor + (self.rows + self.moved + 1) * self._model.width
+        return max(of_mlp, 2 * self.qkv / tensor * self._model.is_latent)
+
+
+@functools.cache
+def _buffers(ways: int, experts: int, top_k: int, width: int) -> tuple[float, float]:
+    """For each of a device's tokens: the rows that its experts have room for, and the tokens that reach it."""
+    tokens, axes = 4096, ("expert",)
+    of = Dispatcher.of({"expert": ways}, axes, axes, experts=experts // ways, tokens=tokens, top_k=top_k, width=width)
+    return of.most_rows / tokens, of.most_rows / tokens if of.capacity else ways * (ways > 1)
 
 
 def _total(model: ModelConfig, cost: str) -> int:
@@ -85,5 +104,5 @@ def attention_span(model: ModelConfig, layer: LayerConfig, seq_len: int) -> int:
 def flops_per_token(model: ModelConfig, seq_len: int) -> int:
     """Forward and backward, with only the scores that attention can see, and nothing recomputed."""
     spans = sum(attention_span(model, layer, seq_len) for layer in model.layer_configs)
-    attention = spans * model.heads * model.head_width
+    attention = spans * model.heads * (model.head_width + model.value_width) // 2
     return 6 * (active_weights(model) + attention + model.vocab_size * model.width)

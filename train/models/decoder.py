@@ -19,15 +19,17 @@ from fp8jax.nnx._projection import KernelAmax
 
 from ..config import Config
 from ..config.layers import stack_ranges
-from ..data.batch import Batch
+from ..data.batch import Batch, Marks
+from ..parallel import prefetch
 from ..parallel.mesh import BATCH, VOCABULARY
 from .layers.attention import causal_attention, is_fused_attention
 from .layers.basics import DTYPES, INIT_STD, normal, rms_norm
 from .layers.block import Balance, Block
-from .layers.projections import MLP_PROJECTIONS, PROJECTIONS
+from .layers.projections import ALL_PROJECTIONS, MLP_PROJECTIONS, projections_of
 from .layers.vocabulary import Head, cross_entropy, embed
 
 HEAD, ATTENTION = "head", "attention"
+_RUN_AGAIN = ("fp8", "full")  # the remats that repeat the forward GEMMs
 
 
 class Decoder(nnx.Module):
@@ -92,21 +94,28 @@ class Decoder(nnx.Module):
         return rms_norm(x, 1 + gain if self.config.zero_centered else gain, self.config.norm_epsilon).astype(x.dtype)
 
     def hidden(self, tokens: jax.Array, documents: jax.Array | None = None, pieces: int = 1) -> jax.Array:
-        return self.normalize(self.apply_layers(self.embed(tokens), documents, pieces)[0])
+        return self.normalize(self.apply_layers(self.embed(tokens), Marks(documents=documents), pieces)[0])
 
     def layer_function(
-        self, documents: jax.Array | None, pieces: int, slots: int, sliding: bool | None, remat: str
+        self, pieces: int, slots: int, sliding: bool | None, remat: str
     ) -> Callable[..., tuple[jax.Array, Balance | None]]:
-        """Of `x, (block, flag)`. With `sliding=None` the window differs within a stack, and `flag` says which it is."""
-        attend = functools.partial(
-            causal_attention, config=self.config, documents=documents, pieces=pieces, slots=slots
-        )
+        """Of `x, block, flag, marks`. With `sliding=None` a stack's windows differ, and `flag` tells the layer's."""
 
-        def apply(x: jax.Array, inputs: tuple[Block, jax.Array | None]) -> tuple[jax.Array, Balance | None]:
-            block, flag = inputs
-            options = {"sliding": flag if sliding is None else sliding, "fp8": getattr(block, ATTENTION, None)}
+        def apply(x: jax.Array, block: Block, flag: Any, marks: Marks) -> tuple[jax.Array, Balance | None]:
+            attend = functools.partial(
+                causal_attention,
+                config=self.config,
+                documents=marks.documents,
+                pieces=pieces,
+                slots=slots,
+                sliding=flag if sliding is None else sliding,
+                fp8=getattr(block, ATTENTION, None),
+            )
             block = jax.tree.map(_keep_layout, block) if self.stacks else block
-            return block.with_balance(x, functools.partial(attend, **options))
+            if remat in _RUN_AGAIN:  # The second forward pass and dgrad then share one gather.
+                block = prefetch.prepared(block)
+                block = prefetch.with_gathered(block, prefetch.gather(block))
+            return block.with_balance(x, attend, marks.presence)
 
         if remat == "none":
             return apply
@@ -115,24 +124,27 @@ class Decoder(nnx.Module):
             policy = jax.checkpoint_policies.save_from_both_policies(policy, is_fused_attention)
         return jax.checkpoint(apply, policy=policy, prevent_cse=not self.config.scan)
 
-    def apply_layers(
-        self, x: jax.Array, documents: jax.Array | None, pieces: int, slots: int = 0
-    ) -> tuple[jax.Array, Balance | None]:
+    def apply_layers(self, x: jax.Array, marks: Marks, pieces: int, slots: int = 0) -> tuple[jax.Array, Balance | None]:
         """The last layer's output, and the `Balance` of the layers that have experts, along a leading axis."""
         # Layers share a function, so that remat traces it once.
-        function = functools.cache(functools.partial(self.layer_function, documents, pieces, slots))
+        function = functools.cache(functools.partial(self.layer_function, pieces, slots))
 
         def remat_of(index: int) -> str:
             return self.config.remat if index < self.config.remat_layers else "none"
 
         slides, balances = [layer.sliding for layer in self.config.layer_configs], []
         for index, block in enumerate(self.blocks):
-            x, balance = function(slides[index], remat_of(index))(x, (block, None))
+            x, balance = function(slides[index], remat_of(index))(x, block, None, marks)
             balances.append(jax.tree.map(lambda array: array[None], balance))
         for indices, stack in _cut(self, remat_of):
             flags = slides[_slice(indices)]
             sliding, traced = (flags[0], None) if len(set(flags)) == 1 else (None, jnp.array(flags))
-            x, balance = jax.lax.scan(function(sliding, remat_of(indices.start)), x, (stack, traced))
+            apply = function(sliding, remat_of(indices.start))
+            if prefetch.can_gather_ahead(stack):
+                firsts = "qkv", "qkv" if remat_of(indices.start) in _RUN_AGAIN else "mlp/down"
+                x, balance = prefetch.scan_ahead(apply, x, stack, traced, marks, firsts)
+            else:
+                x, balance = _scan(apply, x, stack, traced, marks)
             balances.append(balance)
         routed = [balance for balance in balances if balance is not None]
         return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *routed) if routed else None
@@ -152,7 +164,7 @@ class Decoder(nnx.Module):
     def loss_and_balance(
         self, batch: Batch, z_loss: float, count: ArrayLike | None = None
     ) -> tuple[jax.Array, Balance | None]:
-        x, balance = self.apply_layers(self.embed(batch.tokens[:, :-1]), batch.documents, batch.pieces, batch.slots)
+        x, balance = self.apply_layers(self.embed(batch.tokens[:, :-1]), batch.marks, batch.pieces, batch.slots)
         return self.loss_of(x, batch, z_loss, count), balance
 
     def loss_of(self, x: jax.Array, batch: Batch, z_loss: float, count: ArrayLike | None) -> jax.Array:
@@ -162,6 +174,10 @@ class Decoder(nnx.Module):
         shares = counted.astype(jnp.float32) / (batch.count if count is None else count)
         head = dataclasses.replace(self.head_options, z_loss=z_loss)
         return cross_entropy(hidden, self.output_table, targets, self.config.loss_chunk, shares, head)
+
+
+def _scan(apply: Callable[..., Any], x: jax.Array, stack: Block, flags: jax.Array | None, marks: Marks) -> Any:
+    return jax.lax.scan(lambda x, own: apply(x, *own, marks), x, (stack, flags))
 
 
 def _keep_layout(array: jax.Array) -> jax.Array:
@@ -184,32 +200,31 @@ def _cut(model: Decoder, key: Callable[[int], object]) -> Iterator[tuple[range, 
             yield range(run[0], run[-1] + 1), _take(stack, slice(run[0] - indices.start, run[-1] + 1 - indices.start))
 
 
-def _parts(with_attention: bool) -> tuple[str, ...]:
+def _parts(projections: tuple[str, ...], with_attention: bool) -> tuple[str, ...]:
     """The parts of a block that can be in FP8, in the order in which they run."""
-    return (PROJECTIONS[0], ATTENTION, *PROJECTIONS[1:]) if with_attention else PROJECTIONS
+    at = projections.index("out")
+    return (*projections[:at], ATTENTION, *projections[at:]) if with_attention else projections
 
 
 def fp8_parts(block: Block) -> tuple[str, ...]:
-    return _parts(hasattr(block, ATTENTION))
+    return _parts(block.projection_names, hasattr(block, ATTENTION))
 
 
 def layer_names(config: Config) -> list[str]:
     """Every projection and FP8 attention, as logs name it, whether or not the model is scanned."""
-    projections = _parts(config.precision.attention != "bf16")
-    return [f"blocks/{index}/{name}" for index in range(config.model.layers) for name in projections]
+    blocks = (_parts(names, config.precision.attention != "bf16") for names in projections_of(config.model))
+    return [f"blocks/{index}/{name}" for index, parts in enumerate(blocks) for name in parts]
 
 
 def kept_in_bf16(config: Config) -> frozenset[str]:
     """The projections of the `keep_first` and `keep_last` blocks."""
-    names = layer_names(config)
-    per_block = len(names) // config.model.layers
-    first, last = config.precision.keep_first * per_block, config.precision.keep_last * per_block
-    return frozenset(names[:first] + names[len(names) - last :])
+    in_fp8 = range(config.precision.keep_first, config.model.layers - config.precision.keep_last)
+    return frozenset(name for name in layer_names(config) if int(name.split("/")[1]) not in in_fp8)
 
 
-def bf16_parts(model: Decoder, names: Collection[str], index: int) -> tuple[str, ...]:
+def bf16_parts(names: Collection[str], index: int) -> tuple[str, ...]:
     """The parts of layer `index` that are among `names`."""
-    return tuple(part for part in fp8_parts((*model.blocks, *model.stacks)[0]) if f"blocks/{index}/{part}" in names)
+    return tuple(part for part in (*ALL_PROJECTIONS, ATTENTION) if f"blocks/{index}/{part}" in names)
 
 
 def without_fp8(block: Block, parts: Collection[str]) -> Block:
@@ -221,7 +236,7 @@ def without_fp8(block: Block, parts: Collection[str]) -> Block:
 
 def with_bf16(model: Decoder, names: Collection[str]) -> Decoder:
     """A copy in which the named projections leave FP8. A stack is cut wherever two neighbouring layers differ."""
-    parts_of, model = functools.partial(bf16_parts, model, names), nnx.clone(model)
+    parts_of, model = functools.partial(bf16_parts, names), nnx.clone(model)
     if HEAD in names:
         model.head_options = dataclasses.replace(model.head_options, recipe=None)
     for index, block in enumerate(model.blocks):
@@ -235,6 +250,17 @@ def with_prepared_weights(model: Decoder) -> Decoder:
     model = nnx.clone(model)
     model.blocks = nnx.List([fp8jax.nnx.prepare(block) for block in model.blocks])
     model.stacks = nnx.List([jax.lax.map(fp8jax.nnx.prepare, stack) for stack in model.stacks])
+    return model
+
+
+def with_balanced_biases(model: Decoder, load: jax.Array, rate: jax.Array) -> Decoder:
+    """A copy after one step of each router's bias. `load` has a row for each layer with experts."""
+    model, start = nnx.clone(model), 0
+    for mlp in (block.mlp for block in (*model.blocks, *model.stacks) if isinstance(block.mlp, fp8jax.nnx.MoE)):
+        assert mlp.router_bias is not None
+        count = mlp.router_bias.size // mlp.experts
+        mlp.update_bias(load[start : start + count].reshape(mlp.router_bias.shape), rate)
+        start += count
     return model
 
 
@@ -262,7 +288,7 @@ def _scaled_as_a_whole(model: Decoder) -> list[Any]:
     layers = [
         block.projection(name)
         for block in blocks
-        for name in PROJECTIONS
+        for name in block.projection_names
         if not (name in MLP_PROJECTIONS and isinstance(block.mlp, fp8jax.nnx.MoE))
     ]
     return [layer for layer in layers if layer.recipe.name == "current" and hasattr(layer, "kernel")]

@@ -20,29 +20,36 @@ from ..config import Config
 from ..parallel.mesh import BATCH, abstract_on
 from .decoder import Decoder, kept_in_bf16, with_bf16
 from .layers.basics import DTYPES, normal
-from .layers.projections import PROJECTIONS
+from .layers.projections import MLP_PROJECTIONS, projections_of
 from .weights import Reader, weight_reader
 
 _ENOUGH_OF_AN_UPDATE = 0.9
 
 
 class Adapter(nnx.Module):
-    """The matrices A and B for a kernel of `shape`, with leading `stack` axes under a scan. They are not sharded."""
+    """The matrices A and B for a kernel of `shape`, with leading `stack` axes for layers and experts.
 
-    def __init__(self, config: Config, stack: tuple[int, ...], shape: tuple[int, ...], key: jax.Array) -> None:
+    Only the experts are sharded.
+    """
+
+    def __init__(self, config: Config, stack: tuple[int, ...], shape: tuple[int, ...], spec: P, key: jax.Array) -> None:
         rank, dtype = config.lora.rank, DTYPES[config.optim.master_weights]
         self.factor = (config.lora.alpha or rank) / rank
-        self.a = nnx.LoRAParam(normal(key, (*stack, shape[0], rank), dtype, 1 / math.sqrt(3 * shape[0]), P()))
-        self.b = nnx.LoRAParam(jnp.zeros((*stack, rank, *shape[1:]), dtype))
+        self.a = nnx.LoRAParam(normal(key, (*stack, shape[0], rank), dtype, 1 / math.sqrt(3 * shape[0]), spec))
+        self.b = nnx.LoRAParam(jnp.zeros((*stack, rank, *shape[1:]), dtype, out_sharding=spec))
 
     def __call__(self, x: jax.Array, y: jax.Array) -> jax.Array:
         narrow = jnp.einsum("bsi,ir->bsr", x, self.a[...].astype(x.dtype), out_sharding=P(BATCH, None, None))
         b = (self.factor * self.b[...]).astype(x.dtype)
         return y + jnp.einsum("bsr,r...->bs...", narrow, b, out_sharding=jax.typeof(y).sharding.spec)
 
+    def matrices(self) -> tuple[jax.Array, jax.Array]:
+        return self.a[...], self.factor * self.b[...]
+
     def update(self) -> jax.Array:
         a, b = (param[...].astype(jnp.float32) for param in (self.a, self.b))
-        return self.factor * jnp.tensordot(a, b, 1, precision="highest")
+        product = jnp.matmul(a, b.reshape(*b.shape[: a.ndim - 1], -1), precision="highest")
+        return self.factor * product.reshape(*a.shape[:-1], *b.shape[a.ndim - 1 :])
 
 
 def trained(config: Config) -> type[nnx.Param]:
@@ -60,12 +67,14 @@ def with_adapters(config: Config, model: Decoder) -> Decoder:
     model = with_bf16(model, () if config.lora.quantize_kept_layers else kept_in_bf16(config))
     key, stack_axes = jax.random.key(config.seed), int(config.model.scan)
     for block in (*model.blocks, *model.stacks):
-        shapes = {name: block.projection(name).kernel.shape for name in PROJECTIONS}
+        shapes = {name: block.projection(name).kernel.shape for name in block.projection_names}
         if block.qkv.recipe.uses_fp8:
             fp8jax.nnx.freeze(block)
         for name, shape in shapes.items():
             key, own_key = jax.random.split(key)
-            block.projection(name).adapter = Adapter(config, shape[:stack_axes], shape[stack_axes:], own_key)
+            is_routed = name in MLP_PROJECTIONS and isinstance(block.mlp, fp8jax.nnx.MoE)
+            rank, spec = stack_axes + is_routed, P(*[None] * stack_axes, "expert") if is_routed else P()
+            block.projection(name).adapter = Adapter(config, shape[:rank], shape[rank:], spec, own_key)
     if config.precision.recipe != "bf16" and not config.model.tie_embeddings:
         table = fp8jax.quantize(model.embedding[...], block=(1, -1), pow2=True)
         model.embedding, model.embedding_scales = nnx.Param(table.data), nnx.Param(table.scale)
@@ -116,11 +125,11 @@ def merged_for_quantizing(layer: Projection) -> jax.Array | np.ndarray:
 
 def merged_reader(model: Decoder, kernel_of: Callable[[Projection], ArrayLike] = merged_kernel) -> Reader:
     """Reads `model` as a model without adapters, in which each projection has the kernel `kernel_of` it."""
-    plain = weight_reader(model)
+    plain, names = weight_reader(model), projections_of(model.config)
 
     def read(name: str) -> ArrayLike | None:
         kernel = re.fullmatch(r"blocks/(\d+)/(.*)/kernel", name)
-        if kernel and int(kernel[1]) < model.config.layers and kernel[2] in PROJECTIONS:
+        if kernel and int(kernel[1]) < len(names) and kernel[2] in names[int(kernel[1])]:
             return kernel_of(jax.tree.map(jnp.asarray, model.block_at(int(kernel[1])).projection(kernel[2])))
         return model.input_table if name == "embedding" else plain(name)
 

@@ -44,7 +44,8 @@ def _layer_names(model: Decoder, name: str) -> list[str]:
 
 def weight_reader(model: Decoder) -> Reader:
     """Gives `model`'s weights by name, in the same way whether or not it is scanned."""
-    weights = {weight_name(path): array for path, array in jax.tree.leaves_with_path(nnx.state(model, nnx.Param))}
+    state = nnx.state(model, (nnx.Param, fp8jax.nnx.RouterBias))
+    weights = {weight_name(path): array for path, array in jax.tree.leaves_with_path(state)}
     stacked = {layer: (name, at) for name in weights for at, layer in enumerate(_layer_names(model, name))}
 
     def read(name: str) -> Any:

@@ -93,13 +93,16 @@ def _check_shape(config: Config, shape: MeshShape) -> None:
     split_by_tensor = {
         "model.kv_heads": model.kv_heads,
         "model.mlp_width": model.mlp_width,
+        "model.dense_mlp_width": model.dense_mlp_width or model.mlp_width,
         "model.vocab_size": model.vocab_size,
         "data.seq_len" + " ÷ mesh.context" * (shape.context > 1): config.data.seq_len // shape.context,
     }
+    ranks = {f"model.latent.{name}": getattr(model.latent, name) for name in ("q_rank", "kv_rank")}
+    split_by_fsdp = {"model.width": model.width} | ranks
     weight_axes = " × mesh.".join(shape.shown("fsdp", "context", "expert"))
     _check_divides("context", shape.context, shape.devices, {"data.seq_len": config.data.seq_len})
     _check_divides("tensor", shape.tensor, shape.devices, split_by_tensor)
-    _check_divides(weight_axes, shape.weight_shards, shape.devices, {"model.width": model.width})
+    _check_divides(weight_axes, shape.weight_shards, shape.devices, split_by_fsdp)
     if batch % (pieces := shape.batch_shards * microbatches):
         batch_axes, below = _as_keys(shape.shown("data", "fsdp", "expert"), " × "), batch // pieces * pieces
         raise UserError(

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -17,17 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
-from jax.interpreters import partial_eval
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
 
 from ..config import Config
-from ..data.batch import Batch
-from ..models.decoder import HEAD, Decoder, bf16_parts, without_fp8
+from ..data.batch import Batch, Marks
+from ..models.decoder import HEAD, Decoder, bf16_parts, with_bf16, without_fp8
 from ..models.layers.basics import DTYPES
 from ..models.layers.block import Balance, Block
 from ..parallel.mesh import RESIDUAL, STAGES, over_replicas
+from ..parallel.passes import Passes, at
 from ..parallel.stages import by_layer, to_stages
 from .schedule import Schedule, Task
 
@@ -35,42 +35,6 @@ Tree = TypeVar("Tree")
 
 COMPILER_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 1000}
 """XLA's scheduler counts the stash again in each nested loop. It would then think memory full, and overlap nothing."""
-
-
-class _Passes:
-    """`jax.vjp(function, weights, x)` in two halves. Residuals that follow from the weights alone are made again."""
-
-    def __init__(self, function: Callable[..., Any], weights: Any, fixed: Any, x: Array, documents: Any) -> None:
-        def both(weights: Any, fixed: Any, x: Array, documents: Any) -> Any:
-            return jax.vjp(lambda weights, x: function(weights, fixed, x, documents), weights, x)
-
-        inputs = weights, fixed, x, documents
-        closed, (results, pull) = jax.make_jaxpr(both, return_shape=True)(*inputs)
-        self._tree, count = jax.tree.structure(pull), len(jax.tree.leaves(results))
-        outputs, of_weights = range(len(closed.out_avals)), len(jax.tree.leaves(inputs[:2]))
-
-        def needs_data(output: int) -> bool:
-            return any(partial_eval.dce_jaxpr(closed.jaxpr, [i == output for i in outputs])[1][of_weights:])
-
-        self._is_stashed = [needs_data(output) for output in outputs[count:]]
-        self.stashed = list(itertools.compress(closed.out_avals[count:], self._is_stashed))
-        wanted = [False] * count + [not is_stashed for is_stashed in self._is_stashed]
-        keeps = [index < of_weights for index in range(len(closed.in_avals))]
-        self._closed, self._of_weights = closed, partial_eval.dce_jaxpr(closed.jaxpr, wanted, instantiate=keeps)[0]
-        self._results: Any = jax.tree.structure(results)
-
-    def forward(self, *inputs: Any) -> tuple[Any, list[Array]]:
-        outputs = jax.core.eval_jaxpr(self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(inputs))
-        count = self._results.num_leaves
-        stashed = list(itertools.compress(outputs[count:], self._is_stashed))
-        return jax.tree.unflatten(self._results, outputs[:count]), stashed
-
-    def backward(self, weights: Any, fixed: Any, stashed: Sequence[Array], cotangents: Any) -> Any:
-        made = jax.core.eval_jaxpr(self._of_weights, self._closed.consts, *jax.tree.leaves((weights, fixed)))
-        sources = iter(made), iter(stashed)
-        return jax.tree.unflatten(self._tree, [next(sources[is_stashed]) for is_stashed in self._is_stashed])(
-            cotangents
-        )
 
 
 class _Carry(NamedTuple):
@@ -90,7 +54,8 @@ class _Stage:
 
     config: Config
     schedule: Schedule
-    ends: Decoder  # without layers
+    ends: Decoder  # with only the dense layers that come before experts, which run with the embedding
+    bf16: Collection[str]
     stack: Block  # this stage's layers
     kinds: list[tuple[str, ...]]  # Each set of parts that some layer keeps in BF16. The most common is first.
     kind_of: Array  # [slots]
@@ -103,20 +68,20 @@ class _Stage:
     def _split(self) -> tuple[Any, ...]:
         return nnx.split(lax.map(fp8jax.nnx.prepare, self.stack), fp8jax.nnx.trainable, ...)
 
-    def _layer(self, kind: tuple[str, ...], weights: Any, fixed: Any, x: Array, documents: Array | None) -> Any:
+    def _layer(self, kind: tuple[str, ...], weights: Any, fixed: Any, x: Array, marks: Marks) -> Any:
         model, (rest, slides) = self.config.model, fixed
         flags = {layer.sliding for layer in model.layer_configs}
         sliding = flags.pop() if len(flags) == 1 else None
-        apply = self.ends.layer_function(documents, self.batch.pieces, self.batch.slots, sliding, model.remat)
-        return apply(x, (without_fp8(nnx.merge(self._split[0], weights, rest, copy=True), kind), slides))
+        apply = self.ends.layer_function(self.batch.pieces, self.batch.slots, sliding, model.remat)
+        return apply(x, without_fp8(nnx.merge(self._split[0], weights, rest, copy=True), kind), slides, marks)
 
     def _weights(self, slot: Array) -> tuple[Any, Any]:
-        weights, rest, slides = _at((*self._split[1:], self.slides), slot)
+        weights, rest, slides = at((*self._split[1:], self.slides), slot)
         return weights, (rest, slides)
 
-    def _forward(self, passes: _Passes, task: Task, index: Array, carry: _Carry) -> _Carry:
-        slot, documents = task.first + index, _at(self.batch.documents, task.microbatch)
-        inputs = *self._weights(slot), carry.x, documents
+    def _forward(self, passes: Passes, task: Task, index: Array, carry: _Carry) -> _Carry:
+        slot, marks = task.first + index, at(self.batch.marks, task.microbatch)
+        inputs = *self._weights(slot), carry.x, marks
 
         def unstashed(kind: tuple[str, ...]) -> tuple[Any, list[Array]]:
             return self._layer(kind, *inputs), [_zeros(aval) for aval in passes.stashed]
@@ -128,20 +93,20 @@ class _Stage:
             carry = carry._replace(stash=_put(carry.stash, task.stash + index, kept))
         return carry._replace(x=x, balance=_added(carry.balance, slot, balance))
 
-    def _backward(self, passes: _Passes, task: Task, index: Array, carry: _Carry) -> _Carry:
+    def _backward(self, passes: Passes, task: Task, index: Array, carry: _Carry) -> _Carry:
         index, optim = task.layers - 1 - index, self.config.optim
         # With the barrier, XLA reads the stash before a forward pass writes to it, and adds the gradients in place.
         slot, stash, (residuals, x) = lax.optimization_barrier(
-            (task.first + index, carry.stash, _at(carry.stash, task.stash + index))
+            (task.first + index, carry.stash, at(carry.stash, task.stash + index))
         )
-        (weights, fixed), d_balance = self._weights(slot), jax.tree.map(jnp.zeros_like, _at(carry.balance, slot))
+        (weights, fixed), d_balance = self._weights(slot), jax.tree.map(jnp.zeros_like, at(carry.balance, slot))
         if d_balance is not None:
             share = optim.balance_loss / (self.schedule.layers * optim.microbatches * lax.axis_size("replica"))
             d_balance = d_balance._replace(loss=d_balance.loss + share)
 
         def recomputed(kind: tuple[str, ...]) -> Any:
             """The rare layers that leave FP8 keep only their input, so that the stash has one kind of entry."""
-            layer = functools.partial(self._layer, kind, documents=_at(self.batch.documents, task.microbatch))
+            layer = functools.partial(self._layer, kind, marks=at(self.batch.marks, task.microbatch))
             return jax.vjp(lambda weights, x: layer(weights, fixed, x), weights, x)[1]((carry.dx, d_balance))
 
         usual = functools.partial(passes.backward, weights, fixed, residuals, (carry.dx, d_balance))
@@ -152,7 +117,7 @@ class _Stage:
     def _loss(self, task: Task, carry: _Carry) -> _Carry:
         def loss(ends: Decoder, x: Array) -> Array:
             z_loss = self.config.optim.z_loss * self.trains
-            return ends.loss_of(x, _at(self.batch, task.microbatch), z_loss, self.count)
+            return ends.loss_of(x, at(self.batch, task.microbatch), z_loss, self.count)
 
         if not self.trains:
             return carry._replace(loss=carry.loss + loss(self.ends, carry.x))
@@ -160,13 +125,15 @@ class _Stage:
         return carry._replace(loss=carry.loss + value, d_hidden=d_hidden, d_ends=_sum(carry.d_ends, d_ends))
 
     def _embedded(self, task: Task, ends: Decoder) -> Array:
-        return ends.embed(_at(self.batch.tokens, task.microbatch)[:, :-1])
+        batch = at(self.batch, task.microbatch)
+        x = ends.embed(batch.tokens[:, :-1])
+        return with_bf16(ends, self.bf16).apply_layers(x, batch.marks, batch.pieces, batch.slots)[0]
 
     def _embedding_gradient(self, task: Task, carry: _Carry) -> _Carry:
         (d_ends,) = jax.vjp(functools.partial(self._embedded, task), self.ends)[1](carry.dx)
         return carry._replace(d_ends=_sum(carry.d_ends, d_ends))
 
-    def _tick(self, passes: _Passes, carry: _Carry, tasks: tuple[Task, Task]) -> tuple[_Carry, None]:
+    def _tick(self, passes: Passes, carry: _Carry, tasks: tuple[Task, Task]) -> tuple[_Carry, None]:
         (ahead, back), stages, loads = tasks, self.schedule.stages, self.schedule.busiest(self.trains)
         ring = [(stage, (stage + 1) % stages) for stage in range(stages)]
         carry = carry._replace(x=lax.ppermute(carry.x, "pipeline", ring))
@@ -200,8 +167,8 @@ class _Stage:
     def run(self, tasks: tuple[Task, Task]) -> _Carry:
         model, (_, rows, length) = self.config.model, self.batch.tokens.shape
         x = jnp.zeros((rows, length - 1, model.width), DTYPES[model.dtype], out_sharding=RESIDUAL)
-        inputs = *self._weights(jnp.int32(0)), x, _at(self.batch.documents, jnp.int32(0))
-        passes, slots = _Passes(functools.partial(self._layer, self.kinds[0]), *inputs), len(self.slides)
+        inputs = *self._weights(jnp.int32(0)), x, at(self.batch.marks, jnp.int32(0))
+        passes, slots = Passes(functools.partial(self._layer, self.kinds[0]), *inputs), len(self.slides)
         kept = passes.stashed, jax.typeof(x) if len(self.kinds) > 1 else None
         stash, d_layers, d_ends = None, None, None
         if self.trains:
@@ -216,17 +183,19 @@ def pipelined(config: Config, model: Decoder, batch: Batch, bf16: Collection[str
     """The loss and the blocks' `Balance`, and if it `trains`, the gradients of the loss plus the balance loss."""
     schedule = Schedule.of(config)
     stages, held = schedule.stages, schedule.held
-    parts = [bf16_parts(model, bf16, index) for index in range(schedule.layers)]
+    dense, layers = config.model.dense_layers, config.model.layer_configs
+    parts = [bf16_parts(bf16, index) for index in range(dense, len(layers))]
     kinds = [kind for kind, _ in collections.Counter(parts).most_common()]
-    tables = np.array([kinds.index(kind) for kind in parts]), np.array([x.sliding for x in config.model.layer_configs])
-    graph, weights = nnx.split(model)
+    tables = np.array([kinds.index(kind) for kind in parts]), np.array([layer.sliding for layer in layers[dense:]])
+    graph, weights, *fixed = nnx.split(model, fp8jax.nnx.trainable, ...)
 
-    def staged(weights: nnx.State) -> tuple[Decoder, Block]:
-        ends = nnx.merge(graph, weights, copy=True)
-        layers = [*(jax.tree.map(lambda x: x[None], block) for block in ends.blocks), *ends.stacks]
+    def staged(weights: nnx.State) -> tuple[nnx.State, Any]:
+        ends, stacks = nnx.merge(graph, weights, *fixed, copy=True), int(dense > 0)
+        layers = [*(jax.tree.map(lambda x: x[None], block) for block in ends.blocks[dense:]), *ends.stacks[stacks:]]
         stack = jax.tree.map(lambda *parts: to_stages(jnp.concatenate(parts), held), *layers)
-        ends.blocks, ends.stacks = nnx.List([]), nnx.List([])
-        return jax.tree.map(lambda x: to_stages(x[None], np.zeros((stages, 1), np.int32)), ends), stack
+        ends.blocks, ends.stacks = nnx.List(ends.blocks[:dense]), nnx.List(ends.stacks[:stacks])
+        modules = jax.tree.map(lambda x: to_stages(x[None], np.zeros((stages, 1), np.int32)), ends), stack
+        return nnx.state(modules, fp8jax.nnx.trainable), modules
 
     specs = P(STAGES), P("pipeline"), P("replica"), P()
 
@@ -235,7 +204,7 @@ def pipelined(config: Config, model: Decoder, batch: Batch, bf16: Collection[str
         ends, (tasks, kind_of, slides) = jax.tree.map(lambda x: x[0], (modules[0], tables))
         if HEAD in bf16:
             ends.head_options = dataclasses.replace(ends.head_options, recipe=None)
-        own = {"ends": ends, "stack": modules[1], "kind_of": kind_of, "slides": slides, "count": count}
+        own = {"ends": ends, "stack": modules[1], "kind_of": kind_of, "slides": slides, "count": count, "bf16": bf16}
         parts = batch.microbatches(schedule.microbatches)
         end = _Stage(config=config, schedule=schedule, kinds=kinds, batch=parts, trains=trains, **own).run(tasks)
         return (
@@ -245,14 +214,14 @@ def pipelined(config: Config, model: Decoder, batch: Batch, bf16: Collection[str
             jax.tree.leaves(end.d_layers),
         )
 
-    modules, back = jax.vjp(staged, weights)
+    trained, back, modules = jax.vjp(staged, weights, has_aux=True)
     by_stage = jax.tree.map(lambda x: jax.reshard(x, P("pipeline")), (schedule.tasks, *(x[held] for x in tables)))
     losses, balance, *gradients = on_stage(modules, by_stage, over_replicas(batch), jnp.asarray(batch.count))
     uses = schedule.microbatches * len(losses) // stages
     results = losses.sum(), jax.tree.map(lambda x: by_layer(x, held) / uses, balance)
     if not trains:
         return results
-    leaves, tree = jax.tree.flatten(modules)
+    leaves, tree = jax.tree.flatten(trained)
     cast = (total.astype(x.dtype) for total, x in zip(itertools.chain(*gradients), leaves, strict=True))
     return results, back(jax.tree.unflatten(tree, cast))[0]
 
@@ -261,10 +230,6 @@ def _repeat(trips: Any, usually: np.ndarray, body: Callable[[Array, _Carry], _Ca
     """`usually` has the trips of the busiest stage at each tick, for `fp8jax.estimate`."""
     with jax.named_scope(f"trips[{usually.mean():.6f}]"):
         return lax.fori_loop(0, trips, body, carry)
-
-
-def _at(tree: Tree, index: Any) -> Tree:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
 
 
 def _put(stacks: Tree, index: Array, tree: Any) -> Tree:

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..config import Config
-from ..models.costs import active_weights
+from ..models.costs import LayerCosts
 
 
 class Task(NamedTuple):
@@ -51,16 +51,23 @@ class Schedule:
     stages: int
     interleave: int  # chunks for each stage
     microbatches: int
-    layers: int
+    layers: int  # without the dense ones that come before experts
     head: float  # The time of the head and the loss, in layers.
+    front: float = 0  # That of those dense layers. They run with the embedding, and again for their gradient.
 
     @classmethod
     def of(cls, config: Config) -> "Schedule":
         model, precision = config.model, config.precision
         is_slower = precision.head == "bf16" and precision.recipe != "bf16"
-        head = (1 + is_slower) * model.vocab_size * model.width * model.layers / active_weights(model)
-        sizes = {"stages": config.mesh.pipeline, "interleave": config.mesh.interleave, "layers": model.layers}
-        return cls(microbatches=config.optim.microbatches, head=head, **sizes)
+        first, last = (_cost(LayerCosts(model, model.layer_configs[index])) for index in (0, -1))
+        return cls(
+            stages=config.mesh.pipeline,
+            interleave=config.mesh.interleave,
+            microbatches=config.optim.microbatches,
+            layers=model.layers - model.dense_layers,
+            head=(1 + is_slower) * model.vocab_size * model.width / last,
+            front=model.dense_layers * first / last,
+        )
 
     @functools.cached_property
     def chunks(self) -> list[range]:
@@ -68,7 +75,7 @@ class Schedule:
         count = self.stages * self.interleave
         sizes = [0] * count
         # Among equals, the first stage comes last, because it holds the most activations.
-        loads = [(self.head * (index == count - 1), -index) for index in range(count)]
+        loads = [(self.head * (index == count - 1) + self.front * (index == 0), -index) for index in range(count)]
         heapq.heapify(loads)
         for _ in range(self.layers):
             sizes[-loads[0][1]] += 1
@@ -119,10 +126,26 @@ class Schedule:
     @property
     def bubble(self) -> float:
         """The share of a step in which a stage waits, on average."""
-        return 1 - self.microbatches * (self.layers + self.head) / self.stages / self._time(self.busiest()).sum()
+        return (
+            1
+            - self.microbatches
+            * (self.layers + self.front + self.head)
+            / self.stages
+            / self._time(self.busiest()).sum()
+        )
+
+    def layer_time(self, loads: Loads) -> np.ndarray:
+        """In units of both passes of one layer."""
+        front = self.front * (loads.embedding + 3 * loads.embedding_gradient)
+        return (loads.forward + 2 * loads.backward + front) / 3
 
     def _time(self, loads: Loads, head: float | None = None) -> np.ndarray:
-        return (loads.forward + 2 * loads.backward) / 3 + (head or self.head) * loads.loss
+        return self.layer_time(loads) + (head or self.head) * loads.loss
+
+
+def _cost(layer: LayerCosts) -> int:
+    """In dense weights. An expert's takes about three times as long: its GEMMs are slower, and its tokens travel."""
+    return layer.active_weights + 2 * layer.routed_weights
 
 
 def _places(written: np.ndarray, read: np.ndarray) -> np.ndarray:

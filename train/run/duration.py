@@ -24,7 +24,6 @@ from .footprint import device_tokens, layer_counts, residual_bytes
 
 # For each element of the residual stream, in both passes of one layer: two norms and two additions, and RoPE.
 _BYTES_BESIDE_GEMMS = 40
-_BYTES_A_ROUTED_ELEMENT = 14  # to dispatch and combine it, in both passes
 _OPTIMIZER_BYTES = 32  # for each weight: Adam's seven float32 words, and one for the gradient's norm
 _BYTES_A_LOGIT = 10
 _CROWDING = COLLECTIVE_SMS / 132  # how much slower a kernel is beside a collective
@@ -34,6 +33,7 @@ _AMAXES = 10  # all-reduces of a few bytes, in each layer
 _OPEN_SHARE = 0.12  # of FSDP's time is never hidden,
 _HIDING_SHARE = 0.55  # and the rest hides behind at most this share of a layer's kernels.
 _OPEN_FOR_EXPERTS = 0.75  # of the time that their weights and gradients travel
+_OPEN_FOR_TOKENS, _OPEN_FOR_TOKENS_IN_A_PIPELINE = 0.7, 0.4  # of the time that they travel to and from experts
 _OPEN_IN_A_PIPELINE = 0.27  # of tensor parallelism's time. Elsewhere none of it is hidden.
 
 
@@ -79,7 +79,7 @@ class _Device:
         runs_again, tokens = remat in ("fp8", "full"), device_tokens(config, shape)
         works = *self._projections(layer, fp8, runs_again), *self._other_kernels(layer, fp8, remat)
         kernels, passes, stream = cost.total_seconds(works, self.rates), 2 + runs_again, tokens * config.model.width
-        costs = LayerCosts(config.model, layer)
+        costs = LayerCosts(config.model, layer, shape.expert)
         fsdp, replicas = self._weights_wire(costs.kernel_weights - costs.expert_weights, 1, size * passes)
         of_experts = self._weights_wire(costs.expert_weights / shape.expert, shape.expert, size * passes)
         open_share = _OPEN_SHARE + max(0, 1 - _OPEN_SHARE - _HIDING_SHARE * kernels / (fsdp + replicas or 1))
@@ -87,11 +87,12 @@ class _Device:
         amaxes = _AMAXES * self.wire("all-reduce", 4, together, 1) * (fp8 and self.recipe.name != "block")
         tensor = (2 + 3 * passes) * self.wire("all-gather", size * stream, shape.tensor, 1)
         tensor += (2 + passes) * self.wire("reduce-scatter", 2 * stream, shape.tensor, 1)
-        heads = 2 * tokens * (config.model.qkv_width + config.model.heads * config.model.head_width) / shape.tensor
+        heads = 2 * tokens * (costs.qkv + config.model.heads * config.model.value_width) / shape.tensor
         moved = passes * self.wire("all-to-all", heads, shape.context, shape.tensor)
         if layer.experts:
-            exchanged = (size * (passes - 1) + 6) * stream * shape.expert
-            moved += self.wire("all-gather", exchanged, shape.expert, shape.tensor)
+            exchanged, kind = (size * passes + 4) * stream * costs.moved, "all-to-all" if costs.sends else "all-gather"
+            exposed = _OPEN_FOR_TOKENS_IN_A_PIPELINE if shape.pipeline > 1 else _OPEN_FOR_TOKENS
+            moved += exposed * self.wire(kind, exchanged, shape.expert, shape.tensor)
         return StepTime(
             kernels=kernels + _CROWDING * min(kernels, fsdp + replicas + tensor * (shape.pipeline > 1)),
             fsdp=open_share * fsdp + _OPEN_FOR_EXPERTS * of_experts[0] + amaxes * (shape.weight_shards > 1),
@@ -115,19 +116,19 @@ class _Device:
         recipe, accumulates = self.recipe if fp8 else self.recipe.without_fp8(), config.optim.microbatches > 1
         for name, (k, n) in gemm_shapes(config.model, layer, shape.tensor).items():
             if experts := layer.experts if name in MLP_PROJECTIONS else None:
-                # The casts also pass over the rows of the buffers that are not in use.
-                of_x = of_y = LayerCosts(config.model, layer, shape.expert).rows / experts.top_k
+                # The rows of the residual stream's width come from FP8 tokens, and need no amax.
+                of_x, of_y = (0.6, 1.0) if name == "mlp/gate_up" else (1.0, 0.6)
                 rows, groups, shards = tokens * experts.top_k, experts.count // shape.expert, shape.fsdp * shape.context
             else:  # Under tensor parallelism a device casts only its own tokens of the residual stream.
-                of_x, of_y = (1 / shape.tensor, 1.0) if name in ("qkv", "mlp/gate_up") else (1.0, 1 / shape.tensor)
+                of_x, of_y = (1 / shape.tensor, 1.0) if name == "qkv" or "up" in name else (1.0, 1 / shape.tensor)
                 rows, groups, shards = tokens, 0, shape.weight_shards
-            of_w = 0 if accumulates and fp8 and not experts else 1 / shards
+            of_w = 0 if accumulates and fp8 else 1 / shards
             works = layer_work(recipe, rows, k, n, groups, (of_x, of_w, of_y))
             yield from works
             if runs_again:  # The first is the forward GEMM. No gradient needs that of a dense layer's last projection.
-                yield from works[: name != "mlp/down" or bool(experts) or layer.post_norms]
+                yield from works[: not name.endswith("down") or layer.post_norms]
                 yield Work(kind="cast", bytes=4 * rows * k * of_x)
-            if name == "mlp/gate_up":  # SwiGLU and its gradient read gate and up, in each of their passes.
+            if name.endswith("gate_up"):  # SwiGLU and its gradient read gate and up, in each of their passes.
                 yield Work(kind="cast", bytes=(3 if recipe.name in ("block", "delayed") else 5) * rows * n * of_y)
             # A scan copies each weight and its gradient out of and into their stacks, and microbatches add to a total.
             copied = (4 if accumulates else 16) * (config.model.scan or shape.pipeline > 1) + 12 * accumulates
@@ -136,12 +137,14 @@ class _Device:
     def _other_kernels(self, layer: LayerConfig, fp8: bool, remat: str) -> Iterator[Work]:
         model, shape, tokens = self.config.model, self.shape, device_tokens(self.config, self.shape)
         costs, forward_passes = LayerCosts(model, layer, shape.expert), 1 + (remat in ("fp8", "full"))
-        scores = 2 * tokens * attention_span(model, layer, self.config.data.seq_len) * model.heads * model.head_width
-        yield from [Work(kind="attention", flops=scores / shape.tensor)] * forward_passes
-        yield Work(kind="attention backward", flops=2.5 * scores / shape.tensor)
+        scores = 2 * tokens * attention_span(model, layer, self.config.data.seq_len) * model.heads / shape.tensor
+        keys, values = scores * model.head_width / 2, scores * model.value_width / 2
+        yield from [Work(kind="attention", flops=keys + values)] * forward_passes
+        yield Work(kind="attention backward", flops=3 * keys + 2 * values)
         moved = _BYTES_BESIDE_GEMMS * model.width * (1 + forward_passes) / 2
         moved += 4 * residual_bytes(self.config, costs, fp8, remat) * model.scan  # into a stack, and out of it
-        routed = _BYTES_A_ROUTED_ELEMENT * costs.rows * model.width * bool(layer.experts)
+        moved += 4 * costs.qkv * (1 + forward_passes) * model.is_latent  # Heads are put together from their parts.
+        routed = 4 * (layer.experts.top_k + costs.moved) * model.width if layer.experts else 0  # to combine, twice
         yield Work(kind="xla", bytes=(moved / shape.tensor + routed) * tokens)
         # What is gathered along a GEMM's contraction is then transposed.
         gathered = 8.0 * tokens * model.width * (shape.tensor > 1)
@@ -196,7 +199,7 @@ def step_time(config: Config, shape: MeshShape, rates: Rates = H100_RATES, gigab
 def _busiest(schedule: Schedule, head: float) -> dict[str, float]:
     loads = schedule.busiest(head=head)
     return {
-        "layers": (loads.forward + 2 * loads.backward).sum() / 3,
+        "layers": schedule.layer_time(loads).sum(),
         "loss": loads.loss.sum(),
         "ticks": len(loads.loss),
     }

@@ -150,7 +150,11 @@ def _lora_memory(config: Config, shards: int, activations: float, workspace: flo
     if config.precision.recipe != "bf16":
         in_fp8 = kernel_weights(model) if config.lora.quantize_kept_layers else _kernels_in_fp8(config)
         in_fp8 += model.vocab_size * model.width * (not model.tie_embeddings)
-    widths = sum(sum(size) for layer in model.layer_configs for size in gemm_shapes(model, layer).values())
+    widths = sum(
+        sum(size) * (layer.experts.count / config.mesh.expert if layer.experts and name in MLP_PROJECTIONS else 1)
+        for layer in model.layer_configs
+        for name, size in gemm_shapes(model, layer).items()
+    )
     adapters = config.lora.rank * widths
     parts = {
         "weights": (itemsize * weight_count(model) - (itemsize - 1) * in_fp8) / shards,
@@ -179,6 +183,6 @@ def largest_batch(config: Config, shape: MeshShape, capacity: float) -> int:
 
 def serving_memory(model: ModelConfig, tokens: int, fp8: bool) -> tuple[float, float]:
     """Bytes of all weights, and of a key-value cache for `tokens`. FP8 leaves the embedding and the head in BF16."""
-    heads, width = model.cache_shape
+    of_token = sum(heads * (width + 2 if fp8 else 2 * width) for heads, width in model.cache_shapes)
     weights = 2 * weight_count(model) - fp8 * kernel_weights(model)
-    return weights, tokens * model.layers * 2 * heads * (width + 2 if fp8 else 2 * width)
+    return weights, tokens * model.layers * of_token

@@ -14,7 +14,7 @@ import fp8jax
 
 from ..config import Config, ModelConfig
 from ..models.layers.basics import DTYPES
-from ..models.layers.projections import PROJECTIONS, split
+from ..models.layers.projections import ALL_PROJECTIONS, split
 from ..models.weights import is_matrix, weight_name
 
 _ADAM_RMS = 0.2  # The size of a typical update of Adam's (arXiv 2502.16982).
@@ -40,7 +40,7 @@ def learning_rate(config: Config, start: int = 0) -> optax.Schedule:
 def _projection(path: jax.tree_util.KeyPath) -> str | None:
     """The projection whose kernel lies at `path`, if one does."""
     name = weight_name(path).split("/", 2)[-1]
-    return next((known for known in PROJECTIONS if name == f"{known}/kernel"), None)
+    return next((known for known in ALL_PROJECTIONS if name == f"{known}/kernel"), None)
 
 
 def _orthogonalized(matrices: jax.Array, dtype: Any) -> jax.Array:
@@ -56,7 +56,7 @@ def _orthogonalized(matrices: jax.Array, dtype: Any) -> jax.Array:
 
 def _orthogonalized_stack(stack: jax.Array, projection: str, model: ModelConfig) -> jax.Array:
     """Orthogonalizes each matrix of [layers, *kernel]. Devices trade shards for whole layers, to divide the work."""
-    spec, kernel_rank = jax.typeof(stack).sharding.spec, 3 if projection == "mlp/gate_up" else 2
+    spec, kernel_rank = jax.typeof(stack).sharding.spec, 3 if projection.endswith("gate_up") else 2
     batch_rank = stack.ndim - kernel_rank  # Layers, and any experts. A device treats its experts as more layers.
     sharded = [(axis, dim) for dim, axis in enumerate(tuple(spec)[batch_rank:], 1) if axis is not None]
     # Splitting the column numbers tells which columns of a fused kernel belong to each matrix.

@@ -21,6 +21,7 @@ from ..models.decoder import (
     fp8_parts,
     kept_in_bf16,
     kernel_amaxes,
+    with_balanced_biases,
     with_bf16,
     with_kernel_amaxes,
     with_prepared_weights,
@@ -107,6 +108,7 @@ def _summed_over_replicas(function: Callable[..., Any], model: Decoder, batch: B
 
 def _loss_and_gradients(config: Config, model: Decoder, batch: Batch, bf16: Collection[str]) -> tuple[Any, Any]:
     """The loss and the blocks' `Balance`, and the gradients of the loss plus the weighted balance loss."""
+    batch = batch.with_weighted_presence()
     if config.mesh.pipeline > 1:
         return pipelined(config, model, batch, bf16)
     parts = config.optim.microbatches * jax.sharding.get_abstract_mesh().shape.get("replica", 1)
@@ -205,6 +207,9 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
         (_, updates_so_far), *_ = optax.tree.get_all_with_path(state.optimizer, "count")
         rate = jnp.asarray(learning_rate(config, start)(updates_so_far))
         state, grad_norm, health = _updated(config, start, state, loss, gradients, squares)
+        if config.model.balance_bias and not config.lora.rank:
+            bias_rate = jnp.where(state.halted, 0, config.optim.bias_rate)
+            state = state._replace(model=with_balanced_biases(state.model, balance.load, bias_rate))
         return state, StepOutput(loss=loss, grad_norm=grad_norm, learning_rate=rate, health=health, balance=balance)
 
     options: dict[str, Any] = fp8jax.compiler_options(mesh)
@@ -229,7 +234,9 @@ def make_eval_step(config: Config, mesh: Mesh, bf16: Collection[str]) -> Any:
 
 def backends(config: Config, mesh: Mesh) -> dict[str, str]:
     """Each backend that the FP8 projections run on, and why. One block's forward pass is traced for it."""
-    one_layer = dataclasses.replace(config, model=dataclasses.replace(config.model, layers=1, remat="none"))
+    one_layer = dataclasses.replace(
+        config, model=dataclasses.replace(config.model, layers=1, dense_layers=0, remat="none")
+    )
     pieces = config.mesh.context
     shape = (
         config.data.batch_size * pieces // config.optim.microbatches // mesh.shape.get("replica", 1),
@@ -249,5 +256,6 @@ def abstract_step(config: Config, devices: Sequence[jax.Device]) -> tuple[Any, t
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, tokens_spec(mesh)))
 
     masks = {"counted": rows(bool), "documents": rows(jnp.int32)} if masked else {}
+    masks |= {"presence": rows(bool)} if masked and config.model.experts else {}
     batch = Batch(tokens=rows(jnp.int32, 1), **masks, pieces=pieces)
     return make_train_step(config, mesh), (abstract_state(config, mesh), batch)

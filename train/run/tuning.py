@@ -33,6 +33,8 @@ def check_kernels(config: Config) -> None:
     recipe, target = config.precision.build_recipe(), Target.of_device(jax.local_devices()[0])
     dense = Settings(recipe=recipe, backend=config.precision.backend, target=target).request(1, 1, 1, ())
     requests = [dense, dataclasses.replace(dense, groups=config.model.experts)] if recipe.uses_fp8 else []
+    if config.model.experts and config.model.dtype == "bf16":  # The guard may take any layer out of FP8.
+        requests.append(Request(backend="auto", target=target, groups=config.model.experts))
     if config.precision.attention != "bf16" and config.precision.backend != "xla":
         requests.append(Request(backend="auto", target=target, is_attention=True))
     hosts.on_each(lambda: select.check_ahead(requests))

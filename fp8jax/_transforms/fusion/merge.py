@@ -66,7 +66,7 @@ def with_gradients_apart(program: Program) -> Program:
         if gemm is None or set(eqn.params["sizes"]) != {1} or gemm.params["batch_rank"]:
             return [eqn]
         op, count = gemm.params["op"], len(eqn.outvars)
-        if op.name != "wgrad" or op.request is None or eqn.params["axis"] != len(op.matrices[2].rows.shape):
+        if op.name != "wgrad" or not op.quantizes or eqn.params["axis"] != len(op.matrices[2].rows.shape):
             return [eqn]
         op = dataclasses.replace(op, shape=(*op.shape[:2], op.shape[2] // count))
         ops = (dataclasses.replace(op, part=part) for part in range(count))

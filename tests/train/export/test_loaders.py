@@ -1,6 +1,7 @@
 """Against transformers, compressed-tensors and peft, which tests/hub-requirements.txt installs."""
 
 import json
+import re
 
 import huggingface_hub
 import numpy as np
@@ -43,6 +44,8 @@ def transformers():
 
 def load(transformers, folder):
     model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
+    # vLLM needs the experts' static input scales. transformers computes their inputs unquantized.
+    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if not re.search(r"experts.*input_scale", key)]
     assert not any(info.values())
     return model.requires_grad_(False)
 

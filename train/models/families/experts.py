@@ -1,7 +1,6 @@
 """What the families with a mixture of experts in each block share."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from .llama import Llama
 class Experts(Llama):
     """A routed projection's kernel has a leading axis of experts. Its modules have {} for an expert's number."""
 
-    routed: ClassVar = MLP_PROJECTIONS
+    routed: tuple[str, ...] = MLP_PROJECTIONS
 
     @staticmethod
     def read_experts(hf: HfConfig, model: ModelConfig) -> None:

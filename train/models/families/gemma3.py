@@ -21,7 +21,7 @@ _DEFAULTS = {
 
 class Gemma3(Llama):
     model_types: ClassVar = {"gemma3_text": ModelType("Gemma3ForCausalLM", _DEFAULTS)}
-    norms: ClassVar = QK_NORMS | {
+    norms = QK_NORMS | {
         "qkv/scale": "input_layernorm.weight",
         "out_norm/scale": "post_attention_layernorm.weight",
         "mlp/scale": "pre_feedforward_layernorm.weight",

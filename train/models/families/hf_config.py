@@ -33,6 +33,10 @@ class HfConfig:
             raise self.refusal(key, f"a positive {'whole ' * (kind is int)}number")
         return kind(value)
 
+    def count(self, key: str) -> int:
+        """A whole number that may be 0 or null."""
+        return self.number(key) if self.get(key) else 0
+
     def optional(self, key: str, kind: type = int) -> Any:
         return None if self.get(key) is None else self.number(key, kind)
 

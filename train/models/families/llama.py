@@ -1,7 +1,7 @@
 """Llama, with Mistral and Qwen2: the keys of its config.json, and the names that transformers gives its weights."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -61,16 +61,19 @@ class Llama:
         ),
     }
     # Our names -> those of transformers. A projection is one kernel here, and one or more modules there.
-    projections: ClassVar = {
+    projections: Mapping[str, tuple[str, ...]] = {
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         "out": ("self_attn.o_proj",),
         "mlp/gate_up": ("mlp.gate_proj", "mlp.up_proj"),
         "mlp/down": ("mlp.down_proj",),
     }
-    norms: ClassVar = {"qkv/scale": "input_layernorm.weight", "mlp/scale": "post_attention_layernorm.weight"}
-    routers: ClassVar[dict[str, str]] = {}  # Matrices that are never quantized, and their modules.
-    routed: ClassVar[tuple[str, ...]] = ()  # The projections that have a kernel for each expert.
+    norms: Mapping[str, str] = {"qkv/scale": "input_layernorm.weight", "mlp/scale": "post_attention_layernorm.weight"}
+    routers: Mapping[str, str] = {}  # Matrices that are never quantized, and their modules.
+    router_biases: Mapping[str, str] = {}  # These stay in float32.
+    routed: tuple[str, ...] = ()  # The projections that have a kernel for each expert.
     ends: ClassVar = {"embedding": "model.embed_tokens.weight", "norm": "model.norm.weight", "head": "lm_head.weight"}
+    other_parts: ClassVar = "only the text model is used"  # What to say of the tensors that `text_tensor` leaves out.
+    has_own_code: ClassVar = False  # Whether its files come with code that computes what transformers does.
 
     def __init__(self, model: ModelConfig) -> None:
         self.model = model
@@ -79,6 +82,13 @@ class Llama:
     @staticmethod
     def includes(model: ModelConfig) -> bool:
         return True
+
+    def layer(self, index: int) -> "Llama":
+        """The family whose projections, norms and routers are those of this layer."""
+        return self
+
+    def layers(self) -> Iterator[tuple[int, "Llama"]]:
+        return ((index, self.layer(index)) for index in range(self.model.layers))
 
     def norm_widths(self) -> dict[str, int]:
         return {name: self.model.head_width if name in QK_NORMS else self.model.width for name in self.norms}
@@ -133,7 +143,7 @@ class Llama:
     def module_shapes(self) -> dict[str, list[tuple[int, int]]]:
         """The [out, in] of each module of each projection."""
         width, hidden = self.model.width, self.model.mlp_width
-        queries, keys = self.model.heads * self.model.head_width, math.prod(self.model.cache_shape)
+        queries, keys = self.model.heads * self.model.head_width, math.prod(self.model.cache_shapes[0])
         attention = {"qkv": [(queries, width), (keys, width), (keys, width)], "out": [(width, queries)]}
         return attention | {"mlp/gate_up": [(hidden, width)] * 2, "mlp/down": [(width, hidden)]}
 
@@ -141,12 +151,13 @@ class Llama:
         """Every tensor of a Hugging Face checkpoint, except for quantization scales."""
         model, table = self.model, (self.model.vocab_size, self.model.width)
         shapes: dict[str, tuple[int, ...]] = {self.ends["embedding"]: table, self.ends["norm"]: (model.width,)}
-        for index in range(model.layers):
-            shapes |= {self.in_layer(index, self.norms[name]): (width,) for name, width in self.norm_widths().items()}
-            for router in self.routers.values():
+        for index, layer in self.layers():
+            shapes |= {self.in_layer(index, layer.norms[name]): (size,) for name, size in layer.norm_widths().items()}
+            for router in layer.routers.values():
                 shapes[self.in_layer(index, f"{router}.weight")] = (model.experts, model.width)
-            for projection, sizes in self.module_shapes().items():
-                for module, shape in zip(self.modules(index, projection), sizes, strict=True):
+            shapes |= {self.in_layer(index, bias): (model.experts,) for bias in layer.router_biases.values()}
+            for projection, sizes in layer.module_shapes().items():
+                for module, shape in zip(layer.modules(index, projection), sizes, strict=True):
                     shapes[f"{module}.weight"] = shape
                     if projection in self.biased:
                         shapes[f"{module}.bias"] = shape[:1]
@@ -156,6 +167,10 @@ class Llama:
         """The output projections' biases. `attention_bias` requires them, and our model has none."""
         layers = range(self.model.layers) if self.model.qkv_bias else ()
         return {f"{module}.bias": (self.model.width,) for index in layers for module in self.modules(index, "out")}
+
+    def empty_tensors(self) -> dict[str, tuple[int, ...]]:
+        """Those that transformers stores and looks for, though they have no elements."""
+        return {}
 
     def fuse(self, projection: str, parts: Sequence[np.ndarray]) -> np.ndarray:
         """The modules' [out, in] weights as one kernel, or their [out] biases as one bias."""

@@ -12,11 +12,11 @@ _DEFAULTS = MISTRAL_DEFAULTS | {"sliding_window": None, "rope_theta": 1e6, "rms_
 
 class Mixtral(Experts):
     model_types: ClassVar = {"mixtral": ModelType("MixtralForCausalLM", _DEFAULTS)}
-    projections: ClassVar = Llama.projections | {
+    projections = dict(Llama.projections) | {
         "mlp/gate_up": ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
         "mlp/down": ("block_sparse_moe.experts.{}.w2",),
     }
-    routers: ClassVar = {"mlp/router": "block_sparse_moe.gate"}
+    routers = {"mlp/router": "block_sparse_moe.gate"}
 
     @staticmethod
     def includes(model: ModelConfig) -> bool:

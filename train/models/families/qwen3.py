@@ -13,7 +13,7 @@ _MOE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 4, "head_dim": None, "interm
 
 class Qwen3(Llama):
     model_types: ClassVar = {"qwen3": ModelType("Qwen3ForCausalLM", _DEFAULTS)}
-    norms: ClassVar = Llama.norms | QK_NORMS
+    norms = dict(Llama.norms) | QK_NORMS
 
     @staticmethod
     def includes(model: ModelConfig) -> bool:
@@ -32,12 +32,12 @@ class Qwen3(Llama):
 
 class Qwen3Moe(Experts):
     model_types: ClassVar = {"qwen3_moe": ModelType("Qwen3MoeForCausalLM", _MOE_DEFAULTS)}
-    projections: ClassVar = Llama.projections | {
+    projections = dict(Llama.projections) | {
         "mlp/gate_up": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
         "mlp/down": ("mlp.experts.{}.down_proj",),
     }
-    norms: ClassVar = Qwen3.norms
-    routers: ClassVar = {"mlp/router": "mlp.gate"}
+    norms = Qwen3.norms
+    routers = {"mlp/router": "mlp.gate"}
 
     @staticmethod
     def includes(model: ModelConfig) -> bool:

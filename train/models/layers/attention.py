@@ -1,4 +1,4 @@
-"""Rotary positions and causal grouped-query attention, on the output of the one Q, K, V projection."""
+"""Rotary positions and causal attention, on the output of the one Q, K, V projection or on a `Latent`."""
 
 import functools
 import math
@@ -12,13 +12,15 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 import fp8jax
+from fp8jax._gpus.target import compute_capability
 from pallas_kernels import jax_private
 
 from ...config import Config, ModelConfig
 from ...errors import UserError
 from ...parallel import context
-from ...parallel.mesh import HEADS, TOKENS
+from ...parallel.mesh import BATCH, HEADS, TOKENS
 from .basics import Gains, rms_norm
+from .latent import Latent, by_head
 from .packed_attention import packed_attention
 
 MAX_SCORES = 2**26  # The most scores that XLA's attention holds at once.
@@ -28,7 +30,7 @@ Sliding = bool | jax.Array  # Whether a layer has the window. It is traced in a 
 
 def rope_frequencies(config: ModelConfig, sliding: bool = False) -> np.ndarray:
     """Gemma's sliding layers have their own base frequency, and no RoPE scaling."""
-    exponents, scaling = -np.arange(0, config.head_width, 2) / config.head_width, config.rope_scaling
+    exponents, scaling = -np.arange(0, config.rope_width, 2) / config.rope_width, config.rope_scaling
     if sliding and config.block == "gemma3":
         return (config.rope_local_theta**exponents).astype(np.float32)
     frequencies = config.rope_theta**exponents
@@ -42,16 +44,16 @@ def rope_frequencies(config: ModelConfig, sliding: bool = False) -> np.ndarray:
 
 def _kept_by_yarn(config: ModelConfig) -> np.ndarray:
     """A ramp between the pairs of channels that make beta_fast and beta_slow turns in the original context."""
-    scaling, pairs = config.rope_scaling, config.head_width // 2
+    scaling, pairs = config.rope_scaling, config.rope_width // 2
     fast, slow = (
         pairs * math.log(scaling.original_context / (2 * math.pi * turns), config.rope_theta)
         for turns in (scaling.beta_fast, scaling.beta_slow)
     )
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), config.head_width - 1)
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), config.rope_width - 1)
     return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
 
 
-def _rope_gain(config: ModelConfig, sliding: bool) -> float:
+def rope_gain(config: ModelConfig, sliding: bool) -> float:
     scaling = config.rope_scaling
     if scaling.kind != "yarn" or (sliding and config.block == "gemma3"):
         return 1
@@ -67,8 +69,11 @@ def rotate(
 ) -> jax.Array:
     """RoPE on [batch, seq, heads, head width] at `positions` [seq], after a norm if there is a `gain`.
 
-    Channel i pairs with channel i + half.
+    It turns the last `rope_width` channels. Of those, i pairs with i + half, or if interleaved, 2i with 2i + 1.
     """
+    if x.shape[-1] > config.rope_width:
+        plain, turned = jnp.split(x, [x.shape[-1] - config.rope_width], axis=-1)
+        return jnp.concatenate([plain, rotate(turned, positions, config)], axis=-1)
 
     def rotated(x: jax.Array, gain: jax.Array | None) -> jax.Array:
         # The barrier makes cos and sin read the same array, so that XLA computes both in one kernel.
@@ -76,15 +81,19 @@ def rotate(
         angles = jnp.outer(positions.astype(jnp.float32), frequencies)[None, :, None, :]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         if config.rope_scaling.kind == "yarn":
-            cos, sin = (part * _choose(sliding, functools.partial(_rope_gain, config)) for part in (cos, sin))
+            cos, sin = (part * _choose(sliding, functools.partial(rope_gain, config)) for part in (cos, sin))
         wide = x.astype(jnp.float32) if gain is None else rms_norm(x, gain, config.norm_epsilon)
-        first, second = jnp.split(wide, 2, axis=-1)
+        is_interleaved = config.is_latent and config.latent.interleaved  # Scores do not depend on the channels' order.
+        first, second = (wide[..., ::2], wide[..., 1::2]) if is_interleaved else jnp.split(wide, 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
     return (rotated if gain is None else jax.checkpoint(rotated))(x, gain)  # The norm would keep float32 copies.
 
 
 def score_scale(config: ModelConfig) -> float | None:
+    if config.is_latent:
+        scaling = config.rope_scaling
+        return (1 + 0.1 * scaling.mscale_all_dim * math.log(scaling.factor)) ** 2 * config.head_width**-0.5
     return config.query_scalar and config.query_scalar**-0.5
 
 
@@ -124,6 +133,8 @@ def _cudnn_obstacle(config: ModelConfig) -> str | None:
         return f"it needs an NVIDIA GPU from Ampere on, not {getattr(device, 'device_kind', 'this device')}"
     # JAX asks the real GPU for its limits. When it compiles for an absent GPU, it applies those of Ampere.
     capability = float(getattr(jax.local_devices()[0], "compute_capability", 8))
+    if config.is_latent:  # That goes past JAX's check.
+        capability = float(compute_capability(device.device_kind) or capability)
     # After Hopper, wide heads depend on cuDNN's version, so they must be asked for by name.
     widest = 256 if capability == 9 or (capability > 9 and config.attention == "cudnn") else 128
     if capability < 8:
@@ -132,6 +143,10 @@ def _cudnn_obstacle(config: ModelConfig) -> str | None:
         return "it needs model.dtype=bf16"
     if config.head_width % 8 or config.head_width > widest:
         return f"it takes heads of a multiple of 8, up to {widest}, not {config.head_width}"
+    if config.value_width != config.head_width and not (capability >= 9 and config.value_width % 8 == 0):
+        return "values of another width than the keys need a Hopper GPU, and a multiple of 8"
+    if config.value_width != config.head_width and jax_private.has_cudnn() and not jax_private.has_cudnn(91000):
+        return "values of another width than the keys need cuDNN 9.10"
     return None if jax_private.has_cudnn() else "cuDNN is not installed, or has no GPU to compile on"
 
 
@@ -168,6 +183,20 @@ def cudnn_attention(
 
     operands = jax.tree.map(padded, (queries, keys, values, documents))
     return _attention(*operands, implementation="cudnn", **options)[:, :length]
+
+
+def _cudnn_latent_attention(*operands: Any, **options: Any) -> jax.Array:
+    def function(queries: Any, keys: Any, values: Any, mask: Any, scale: float, **_: object) -> jax.Array:
+        return jax_private.cudnn_causal_attention(queries, keys, values, mask, scale)
+
+    return cudnn_attention(*operands, function=function, **options)
+
+
+def _with_one_width(kernel: Callable[..., jax.Array], *operands: jax.Array, **options: Any) -> jax.Array:
+    """For kernels that take only values as wide as the keys. Channels of zeros change no score."""
+    width = max(x.shape[-1] for x in operands)
+    padded = (jnp.pad(x, [(0, 0)] * 3 + [(0, width - x.shape[-1])]) for x in operands)
+    return kernel(*padded, **options)[..., : operands[2].shape[-1]]
 
 
 def _attention_in_pieces(
@@ -217,7 +246,7 @@ class Fp8Attention(nnx.Module):
 
 
 def causal_attention(
-    qkv: jax.Array,
+    qkv: jax.Array | Latent,
     config: ModelConfig,
     documents: jax.Array | None = None,
     pieces: int = 1,
@@ -226,7 +255,7 @@ def causal_attention(
     fp8: Fp8Attention | None = None,
     slots: int = 0,
 ) -> jax.Array:
-    """[batch, seq, Q, K and V columns] -> [batch, seq, heads × head width]. `Batch` explains the other arguments."""
+    """[batch, seq, Q, K and V columns] -> [batch, seq, heads × value width]. `Batch` explains the other arguments."""
     state, in_fp8 = None, fp8 is not None and fp8.recipe.uses_fp8
     on_cudnn = not in_fp8 and implementation(config) == "cudnn"
     kernel: Callable[..., jax.Array] = cudnn_attention if on_cudnn else _attention_in_pieces
@@ -238,24 +267,36 @@ def causal_attention(
         )
         state = {"state": fp8jax.ScaleState(fp8.fp8_scales[...], fp8.recipe)} if hasattr(fp8, "fp8_scales") else None
     traced = None if isinstance(sliding, bool) else sliding
+    inputs: Any = qkv
+    specs: Any = HEADS
+    if isinstance(qkv, Latent):
+        kernel = _cudnn_latent_attention if kernel is cudnn_attention else functools.partial(_with_one_width, kernel)
+        specs = HEADS, HEADS, jax.P(BATCH, None, None)
+        inputs = qkv.queries, qkv.kv_up(qkv.latent, out_sharding=HEADS), jax.reshard(qkv.key, specs[2])
 
-    @jax.shard_map(in_specs=(HEADS, TOKENS, jax.P(), jax.P(), jax.P()), out_specs=HEADS, check_vma=False)
+    @jax.shard_map(in_specs=(specs, TOKENS, jax.P(), jax.P(), jax.P()), out_specs=HEADS, check_vma=False)
     def on_shard(
-        qkv: jax.Array, documents: jax.Array | None, gains: Gains, traced: jax.Array | None, state: Any
+        inputs: Any, documents: jax.Array | None, gains: Gains, traced: jax.Array | None, state: Any
     ) -> jax.Array:
-        queries, keys, values = split_heads(qkv, config)
-        positions, slides = context.positions(qkv.shape[1], pieces), sliding if traced is None else traced
-        pairs = zip((queries, keys), gains or (None, None), strict=True)
-        queries, keys = (rotate(x, positions, config, gain, slides) for x, gain in pairs)
+        rows, length, _ = jax.tree.leaves(inputs)[0].shape
+        positions, slides = context.positions(length, pieces), sliding if traced is None else traced
+        if config.is_latent:
+            queries, keys, values = by_head(inputs[0], inputs[1], config)
+            queries, key = (rotate(x, positions, config) for x in (queries, inputs[2][:, :, None]))
+            keys = jnp.concatenate([keys, jnp.broadcast_to(key, (*keys.shape[:-1], config.rope_width))], axis=-1)
+        else:
+            queries, keys, values = split_heads(inputs, config)
+            pairs = zip((queries, keys), gains or (None, None), strict=True)
+            queries, keys = (rotate(x, positions, config, gain, slides) for x, gain in pairs)
         documents = None if documents is None else context.whole_sequences(documents, pieces)
         attend = full = functools.partial(
             kernel, documents=documents, window=None, scale=score_scale(config), **state or {}
         )
-        if slides is not False and config.window is not None and config.window < qkv.shape[1] * pieces:
+        if slides is not False and config.window is not None and config.window < length * pieces:
             attend = functools.partial(full, window=config.window)
             attend = attend if traced is None else functools.partial(jax.lax.cond, traced, attend, full)
-        return context.attend_across(attend, queries, keys, values, pieces).reshape(*qkv.shape[:2], -1)
+        return context.attend_across(attend, queries, keys, values, pieces).reshape(rows, length, -1)
 
-    attended = on_shard(qkv, documents, gains, traced, state)
+    attended = on_shard(inputs, documents, gains, traced, state)
     # Remat already keeps cuDNN's output, by `is_fused_attention`, and FP8 attention's. A name would keep it twice.
     return attended if in_fp8 or on_cudnn else checkpoint_name(attended, "attention")

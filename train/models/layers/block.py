@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
@@ -14,8 +16,10 @@ from ...config import Config, LayerConfig
 from ...parallel.mesh import FSDP, HEADS, RESIDUAL
 from .attention import Fp8Attention
 from .basics import DTYPES, INIT_STD, Norm, normal
+from .latent import EPSILON, Latent
+from .projections import ALL_PROJECTIONS, SHARED_PROJECTIONS, gemm_shapes
 
-Attend = Callable[..., jax.Array]  # Takes the output of the Q, K, V projection, and `gains=`.
+Attend = Callable[..., jax.Array]  # Takes the output of the Q, K, V projection or a `Latent`, and `gains=`.
 
 _EXPERT_SPECS = {"gate_up": P("expert", "fsdp", None, "tensor"), "down": P("expert", "tensor", "fsdp")}
 
@@ -29,6 +33,9 @@ class Balance(NamedTuple):
 
 class Block(nnx.Module):
     """Its attributes' names are the names of the weights in a checkpoint."""
+
+    q_up: RMSNormLinear
+    kv_up: RMSNormLinear
 
     def __init__(self, config: Config, layer: LayerConfig, rngs: nnx.Rngs) -> None:
         model = config.model
@@ -49,12 +56,14 @@ class Block(nnx.Module):
             epsilon=model.norm_epsilon,
             zero_centered=model.zero_centered,
             use_bias=model.qkv_bias,
-            kernel_init=from_residual,
+            # A latent is narrow, and every head reads all of it.
+            kernel_init=functools.partial(from_residual, spec=P(FSDP, None)) if model.is_latent else from_residual,
             **shared,
         )
-        self.out = Linear(
-            model.heads * model.head_width, model.width, use_bias=False, kernel_init=into_residual, **shared
-        )
+        shapes, self.rope_width = gemm_shapes(model, layer), model.rope_width
+        for name in (name for name in ("q_up", "kv_up") if name in shapes):
+            setattr(self, name, RMSNormLinear(*shapes[name], epsilon=EPSILON, kernel_init=from_residual, **shared))
+        self.out = Linear(*shapes["out"], use_bias=False, kernel_init=into_residual, **shared)
         self.mlp = _make_mlp(config, layer, kernel_init=from_residual, down_init=into_residual, **shared)
         if model.qk_norm:
             self.q_norm, self.k_norm = Norm(model.head_width, config), Norm(model.head_width, config)
@@ -66,13 +75,17 @@ class Block(nnx.Module):
     def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
         return self.with_balance(x, attend)[0]
 
-    def with_balance(self, x: jax.Array, attend: Attend) -> tuple[jax.Array, Balance | None]:
+    def with_balance(
+        self, x: jax.Array, attend: Attend, presence: jax.Array | None = None
+    ) -> tuple[jax.Array, Balance | None]:
         gains = (self.q_norm.gain, self.k_norm.gain) if hasattr(self, "q_norm") else None
-        y = self.out(attend(self.qkv(x, out_sharding=HEADS), gains=gains), out_sharding=RESIDUAL)
+        y = self.out(attend(self._qkv(x), gains=gains), out_sharding=RESIDUAL)
         x += self.out_norm(y) if hasattr(self, "out_norm") else y
         if isinstance(self.mlp, MoE):
-            y, routing = self.mlp(x, out_sharding=RESIDUAL, return_routing=True)
-            balance = Balance(loss=routing.balance_loss, load=routing.load)
+            mask = None if presence is None else presence > 0
+            y, routing = self.mlp(x, out_sharding=RESIDUAL, mask=mask, return_routing=True)
+            weight = 1 if presence is None else presence.mean()  # A microbatch counts by its tokens.
+            balance = Balance(loss=routing.balance_loss * weight, load=routing.load * weight)
         else:
             y, balance = self.mlp(x, out_sharding=RESIDUAL), None
         return x + (self.mlp_norm(y) if hasattr(self, "mlp_norm") else y), balance
@@ -80,6 +93,20 @@ class Block(nnx.Module):
     def projection(self, name: str) -> Any:
         """The submodule with a name such as "mlp/down"."""
         return functools.reduce(getattr, name.split("/"), self)
+
+    @property
+    def projection_names(self) -> tuple[str, ...]:
+        absent = [name for name in ("q_up", "kv_up") if not hasattr(self, name)]
+        absent += SHARED_PROJECTIONS if getattr(self.mlp, "shared", None) is None else ()
+        return tuple(name for name in ALL_PROJECTIONS if name not in absent)
+
+    def _qkv(self, x: jax.Array) -> jax.Array | Latent:
+        if not hasattr(self, "kv_up"):
+            return self.qkv(x, out_sharding=HEADS)
+        cuts = np.array([self.kv_up.in_features + self.rope_width, self.rope_width])
+        queries, latent, key = jnp.split(self.qkv(x, out_sharding=RESIDUAL), self.qkv.out_features - cuts, axis=-1)
+        queries = self.q_up(queries, out_sharding=HEADS) if hasattr(self, "q_up") else jax.reshard(queries, HEADS)
+        return Latent(queries=queries, latent=latent, key=key, kv_up=self.kv_up)
 
 
 def _make_mlp(config: Config, layer: LayerConfig, **options: Any) -> SwiGLU | MoE:
@@ -94,7 +121,9 @@ def _make_mlp(config: Config, layer: LayerConfig, **options: Any) -> SwiGLU | Mo
     if experts is None:
         smooth = precision.smooth_swiglu and options["recipe"].uses_fp8
         return SwiGLU(model.width, layer.mlp_width, smooth=smooth, **options)
-    options |= {"renormalize": experts.renormalize, "router_init": functools.partial(normal, std=INIT_STD, spec=P())}
+    options |= {name: getattr(model, name) for name in ("renormalize", "score", "routed_scale", "balance_bias")}
+    options |= {"groups": model.expert_groups, "top_groups": model.top_groups, "shared_experts": experts.shared}
+    options["router_init"] = functools.partial(normal, std=INIT_STD, spec=P())
     mlp = MoE(model.width, layer.mlp_width, experts.count, experts.top_k, **options)
     for name, spec in _EXPERT_SPECS.items():
         getattr(mlp, name).kernel = nnx.Param(jax.reshard(getattr(mlp, name).kernel[...], spec))
