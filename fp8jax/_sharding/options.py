@@ -7,6 +7,8 @@ from jax.sharding import Mesh
 
 # XLA turns this on by itself only for some GPUs and some collectives.
 _OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
+if jax.__version_info__ >= (0, 12):  # Its analytical estimator leaves most of FSDP's gathers with no GEMM beside them.
+    _OVERLAP["xla_gpu_enable_analytical_sol_latency_estimator"] = False
 
 
 def compiler_options(mesh: Mesh | None = None) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import fp8jax
+from fp8jax._core.overlap import LEAST_ELEMENTS
 from fp8jax._gpus.network import GIGABITS, Collective
 from fp8jax._gpus.speedup import layer_work
 from fp8jax._quant.recipes import for_layers
@@ -24,6 +25,8 @@ from .footprint import device_tokens, layer_counts, residual_bytes
 
 # For each element of the residual stream, in both passes of one layer: two norms and two additions, and RoPE.
 _BYTES_BESIDE_GEMMS = 40
+_BYTES_A_NORMED_HEAD = 24  # for each element of Q, K and V
+_BYTES_TO_ROUTE = 24  # for each element of a token: its norm and the router, in both passes
 _OPTIMIZER_BYTES = 32  # for each weight: Adam's seven float32 words, and one for the gradient's norm
 _BYTES_A_LOGIT = 10
 _CROWDING = COLLECTIVE_SMS / 132  # how much slower a kernel is beside a collective
@@ -33,8 +36,8 @@ _AMAXES = 10  # all-reduces of a few bytes, in each layer
 _OPEN_SHARE = 0.12  # of FSDP's time is never hidden,
 _HIDING_SHARE = 0.55  # and the rest hides behind at most this share of a layer's kernels.
 _OPEN_FOR_EXPERTS = 0.75  # of the time that their weights and gradients travel
-_OPEN_FOR_TOKENS, _OPEN_FOR_TOKENS_IN_A_PIPELINE = 0.7, 0.4  # of the time that they travel to and from experts
-_OPEN_IN_A_PIPELINE = 0.27  # of tensor parallelism's time. Elsewhere none of it is hidden.
+_OPEN_FOR_TOKENS, _OPEN_FOR_TOKENS_IN_A_PIPELINE = 0.7, 0.5  # of the time that they travel to and from experts
+_OPEN_IN_A_PIPELINE, _OPEN_IN_PIECES = 0.27, 0.6  # of tensor parallelism's time. Small GEMMs hide none of it.
 
 
 class StepTime(NamedTuple):
@@ -93,10 +96,12 @@ class _Device:
             exchanged, kind = (size * passes + 4) * stream * costs.moved, "all-to-all" if costs.sends else "all-gather"
             exposed = _OPEN_FOR_TOKENS_IN_A_PIPELINE if shape.pipeline > 1 else _OPEN_FOR_TOKENS
             moved += exposed * self.wire(kind, exchanged, shape.expert, shape.tensor)
+        in_pieces = _OPEN_IN_PIECES if stream >= 2 * LEAST_ELEMENTS else 1
         return StepTime(
             kernels=kernels + _CROWDING * min(kernels, fsdp + replicas + tensor * (shape.pipeline > 1)),
             fsdp=open_share * fsdp + _OPEN_FOR_EXPERTS * of_experts[0] + amaxes * (shape.weight_shards > 1),
-            tensor=tensor * (_OPEN_IN_A_PIPELINE if shape.pipeline > 1 else 1) + amaxes * (shape.weight_shards == 1),
+            tensor=tensor * (_OPEN_IN_A_PIPELINE if shape.pipeline > 1 else in_pieces)
+            + amaxes * (shape.weight_shards == 1),
             tokens=moved,
             replicas=open_share * replicas + _OPEN_FOR_EXPERTS * of_experts[1],
         )
@@ -144,7 +149,8 @@ class _Device:
         moved = _BYTES_BESIDE_GEMMS * model.width * (1 + forward_passes) / 2
         moved += 4 * residual_bytes(self.config, costs, fp8, remat) * model.scan  # into a stack, and out of it
         moved += 4 * costs.qkv * (1 + forward_passes) * model.is_latent  # Heads are put together from their parts.
-        routed = 4 * (layer.experts.top_k + costs.moved) * model.width if layer.experts else 0  # to combine, twice
+        moved += _BYTES_A_NORMED_HEAD * costs.qkv * model.qk_norm
+        routed = (_BYTES_TO_ROUTE + 5 * (costs.rows + costs.moved)) * model.width * bool(layer.experts)
         yield Work(kind="xla", bytes=(moved / shape.tensor + routed) * tokens)
         # What is gathered along a GEMM's contraction is then transposed.
         gathered = 8.0 * tokens * model.width * (shape.tensor > 1)

@@ -95,7 +95,7 @@ def test_rounding_the_merged_kernel_keeps_an_update_of_any_size(recipe, size):
     [
         (LORA, "Name a trained model in init_from"),
         (("lora.alpha=8",), "LoRA is off"),
-        ((*LORA, "optim.name=muon", "model.experts=4"), "does not go with model.experts, optim.name=muon"),
+        ((*LORA, "optim.name=muon", "model.experts=4"), "does not go with optim.name=muon"),
     ],
 )
 def test_what_lora_cannot_do_is_refused(keys, message):
