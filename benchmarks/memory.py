@@ -1,6 +1,6 @@
 """Memory and traffic of the train step, read from the compiler for H100s. It needs no GPU.
 
-    python -m benchmarks.memory [residuals] [peak] [scale] [long_context] [microbatches] [lora] [experts] [compile_time]
+    python -m benchmarks.memory [residuals] [peak] [scale] [long_context] [microbatches] [lora] [compile_time]
 
 Use JAX 0.11.2 with cuDNN installed: later versions compile cuDNN attention only beside a GPU.
 """
@@ -23,7 +23,7 @@ from fp8jax._perf import hlo
 from fp8jax._perf.estimate import peak_bytes
 from fp8jax_train.commands.plan import compile_step
 from fp8jax_train.config.load import load_config
-from fp8jax_train.models.costs import active_weights, weight_count
+from fp8jax_train.models.costs import weight_count
 from fp8jax_train.models.layers.attention import causal_attention
 from fp8jax_train.parallel.mesh import mesh_shape
 from fp8jax_train.run.footprint import training_memory
@@ -129,18 +129,6 @@ def lora() -> dict[str, Any]:
     return {"llama3-8b on 1, rank 16, 8,192 tokens, full remat": figures}
 
 
-def experts() -> dict[str, Any]:
-    """The shares are counted from the shapes: of a token's multiplications by weights, those that are in FP8."""
-    model = load_config("qwen3-30b-a3b").model
-    blocks, routers = active_weights(model), model.layers * model.width * model.experts
-    head = model.vocab_size * model.width
-    shares = {
-        "model": 1 - routers / (blocks + head),
-        "with precision.head=bf16": (blocks - routers) / (blocks + head),
-    }
-    return {"fp8_share": shares, "qwen3-30b-a3b on 64": compiled_figures("qwen3-30b-a3b", 64)}
-
-
 def compile_time() -> dict[str, Any]:
     def seconds(layers: int) -> float:
         jax.clear_caches()
@@ -152,7 +140,7 @@ def compile_time() -> dict[str, Any]:
     return {f"cpu_seconds_{layers}_layers": seconds(layers) for layers in (8, 80)}
 
 
-_PARTS = residuals, peak, scale, long_context, microbatches, lora, experts, compile_time
+_PARTS = residuals, peak, scale, long_context, microbatches, lora, compile_time
 PARTS = {part.__name__: part for part in _PARTS}
 
 if __name__ == "__main__":

@@ -133,8 +133,9 @@ def layer(small: bool) -> Iterator[Result]:
     recipes = ("current",) if small else ("current", "block")
     functions = {recipe: passes(recipe, lambda layer, x: layer(x)) for recipe in recipes}
     functions |= {name: passes("bf16", functools.partial(_bf16_layer, gemms)) for name, gemms in _peers(small).items()}
-    if not small:  # It multiplies every row by every expert, in about 200 GB.
-        del functions["bf16, xla"]
+    if not small:
+        functions["bf16, ours"] = passes("bf16", lambda layer, x: layer(x))
+        del functions["bf16, xla"]  # It multiplies every row by every expert, in about 200 GB.
     figures, works = {"tokens": tokens, "flops": 9 * sizes.flops((tokens * top_k, features, hidden))}, {}
     for label, skew in [("even", 0), ("skewed", 2)][small:]:
         made = functools.partial(inputs, skew)

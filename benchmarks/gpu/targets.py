@@ -133,6 +133,9 @@ def figures(works: Works) -> Iterator[Figure]:
                 yield Figure(f"{label} BF16", speedup(works, [name], recipe, bf16), 1.6 if is_gemm else 1.35)
                 if is_gemm:
                     yield Figure(f"{label} our dense GEMM", speedup(works, [name], recipe, [f"{recipe}, dense"]), 0.85)
+                else:
+                    rate = _ratio(works[name].get("flops"), of(name, "seconds", recipe))
+                    yield Figure(f"{name.capitalize()}, {recipe}, TFLOP/s", rate and rate / 1e12, 600)
         if name.startswith("attention"):
             reach = 1.25 if "both passes" in name else 1.4
             yield Figure(f"{name.capitalize()}, over BF16", speedup(works, [name], "current", ["bf16"]), reach)

@@ -231,8 +231,11 @@ class GemmEquation(Equation):
         """Under tensor parallelism, the same product in pieces that hide each other's collectives, if that pays."""
         if self.name == "wgrad" or self.groups or self.epilogue or self.part is not None:
             return None
-        (tokens, _, out), (a, b) = self.matrices, self._tied(operands)[:2]
-        if a.tensor_scale is not None or a.block[0] > 1:
+        (tokens, weight, out), (a, b) = self.matrices, self._tied(operands)[:2]
+        # Pieces gain nothing beside a pipeline's other microbatch, and in dgrad they would crowd out FSDP's scatter.
+        has_company = self.name == "dgrad" and (self.is_crowded or weight.gathered_axes)
+        has_company = has_company or jax.sharding.get_abstract_mesh().shape.get("pipeline", 1) > 1
+        if has_company or a.tensor_scale is not None or a.block[0] > 1:
             return None
         with jax.named_scope(self.name):
             if not out.gathered_axes and not over and (count := overlap.gathered_pieces(tokens, out, self.dtype)) > 1:

@@ -115,7 +115,11 @@ class Decoder(nnx.Module):
             if remat in _RUN_AGAIN:  # The second forward pass and dgrad then share one gather.
                 block = prefetch.prepared(block)
                 block = prefetch.with_gathered(block, prefetch.gather(block))
-            return block.with_balance(x, attend, marks.presence)
+
+            def beside_the_largest_gather(*inputs: Any, **gains: Any) -> jax.Array:
+                return prefetch.once_gathered(block.mlp.gate_up, attend(*inputs, **gains))
+
+            return block.with_balance(x, beside_the_largest_gather, marks.presence)
 
         if remat == "none":
             return apply
@@ -141,7 +145,7 @@ class Decoder(nnx.Module):
             sliding, traced = (flags[0], None) if len(set(flags)) == 1 else (None, jnp.array(flags))
             apply = function(sliding, remat_of(indices.start))
             if prefetch.can_gather_ahead(stack):
-                firsts = "qkv", "qkv" if remat_of(indices.start) in _RUN_AGAIN else "mlp/down"
+                firsts = "qkv", "qkv" if remat_of(indices.start) in _RUN_AGAIN else ""
                 x, balance = prefetch.scan_ahead(apply, x, stack, traced, marks, firsts)
             else:
                 x, balance = _scan(apply, x, stack, traced, marks)

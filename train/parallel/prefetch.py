@@ -87,12 +87,22 @@ def with_gathered(block: Module, gathered: Gathered) -> Module:
     return block
 
 
+def once_gathered(layer: Projection, x: Array) -> Array:
+    """`x`, after `layer`'s kernel has arrived. XLA would start that gather only when the GEMM waits for it."""
+    copies = layer.kernel_copies.get_value() if hasattr(layer, "kernel_copies") else None
+    if copies is not None and copies.spec != spec_of(layer.kernel[...]):
+        x, columnwise = lax.optimization_barrier((x, copies.columnwise))
+        layer.kernel_copies = KernelCopies(dataclasses.replace(copies, columnwise=columnwise))
+    return x
+
+
 def scan_ahead(
     apply: Callable[..., Any], x: Array, stack: Module, flags: Array | None, marks: Any, firsts: tuple[str, str]
 ) -> Any:
     """`lax.scan` of `apply(x, block, flag, marks)`, which gives the next `x` and an output of floats.
 
-    `firsts` names the kernel that the forward pass reads first, and the one that the backward pass does.
+    `firsts` names the kernel that the forward pass reads first, and the one that the backward pass does. That is ""
+    if it starts with a wgrad, which hides the first gather.
     """
     graph, weights, *rest = nnx.split(jax.vmap(prepared)(stack), fp8jax.nnx.trainable, ...)
     count = jax.tree.leaves(weights)[0].shape[0]

@@ -36,7 +36,7 @@ _AMAXES = 10  # all-reduces of a few bytes, in each layer
 _OPEN_SHARE = 0.12  # of FSDP's time is never hidden,
 _HIDING_SHARE = 0.55  # and the rest hides behind at most this share of a layer's kernels.
 _OPEN_FOR_EXPERTS = 0.75  # of the time that their weights and gradients travel
-_OPEN_FOR_TOKENS, _OPEN_FOR_TOKENS_IN_A_PIPELINE = 0.7, 0.5  # of the time that they travel to and from experts
+_OPEN_FOR_TOKENS = 0.8  # of the time that they travel to and from experts
 _OPEN_IN_A_PIPELINE, _OPEN_IN_PIECES = 0.27, 0.6  # of tensor parallelism's time. Small GEMMs hide none of it.
 
 
@@ -94,8 +94,7 @@ class _Device:
         moved = passes * self.wire("all-to-all", heads, shape.context, shape.tensor)
         if layer.experts:
             exchanged, kind = (size * passes + 4) * stream * costs.moved, "all-to-all" if costs.sends else "all-gather"
-            exposed = _OPEN_FOR_TOKENS_IN_A_PIPELINE if shape.pipeline > 1 else _OPEN_FOR_TOKENS
-            moved += exposed * self.wire(kind, exchanged, shape.expert, shape.tensor)
+            moved += _OPEN_FOR_TOKENS * self.wire(kind, exchanged, shape.expert, shape.tensor)
         in_pieces = _OPEN_IN_PIECES if stream >= 2 * LEAST_ELEMENTS else 1
         return StepTime(
             kernels=kernels + _CROWDING * min(kernels, fsdp + replicas + tensor * (shape.pipeline > 1)),
@@ -165,10 +164,11 @@ class _Device:
         head = config.precision.build_head_recipe() or self.recipe.without_fp8()
         moved = _BYTES_A_LOGIT * tokens * vocabulary + 12 * vocabulary * width * -(-tokens // config.model.loss_chunk)
         works = *layer_work(head, tokens, width, vocabulary), Work(kind="xla", bytes=moved)
-        scattered = self.wire(
-            "reduce-scatter", self.gradient_bytes * vocabulary * width, shape.weight_shards, shape.tensor
+        # The head's gradient is scattered, and about half of the tables' other traffic is in the open too.
+        tables = self.wire(
+            "all-gather", (self.gradient_bytes + 4) * vocabulary * width, shape.weight_shards, shape.tensor
         )
-        return StepTime(kernels=cost.total_seconds(works, self.rates), fsdp=scattered)
+        return StepTime(kernels=cost.total_seconds(works, self.rates), fsdp=tables)
 
     def once(self) -> StepTime:
         """The optimizer, and what replicas and stages exchange once in a step."""

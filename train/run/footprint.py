@@ -132,7 +132,7 @@ def training_memory(config: Config, shape: MeshShape) -> Footprint:
     gradients, accumulator = master, share * 4 * accumulates
     # A scan allocates all gradients before it frees any activation. Unrolled layers trade one for the other.
     backward = weights + activations + gradients if model.scan else max(weights + activations, gradients)
-    passes = max(weights + activations + loss, backward + one_block + table_gradients / 2, gradients + table_gradients)
+    passes = max(weights + activations + loss, backward + one_block, gradients + table_gradients)
     return Footprint(
         weights=weights,
         master_copy=master,
