@@ -274,6 +274,7 @@ class GemmEquation(Equation):
         third: Any = None,
     ) -> Product:
         offsets, epilogue = (third if self.epilogue else (third, None)) if self.groups else (None, third)
+        epilogue = epilogue if self.epilogue else None  # Under Auto axes, the third operand is only a hint.
         offsets = None if offsets is None else offsets[0]
         if self.groups and self.name != "wgrad":
             b = jax.tree.map(lambda x: x.reshape(self.groups, -1, x.shape[-1]), b)

@@ -101,8 +101,9 @@ class Changed(Mosaic):
 
     change: object
 
-    def cast(self, *arguments, **options):
-        return REFERENCE.cast(*arguments, **options)
+    def cast(self, cast, source, **options):
+        x = REFERENCE.cast(cast, source, **options)
+        return dataclasses.replace(x, row_sums=source.row_sums()) if cast.row_sums else x
 
     def amax(self, *arguments):
         return REFERENCE.amax(*arguments)

@@ -27,9 +27,12 @@ from tests.pallas_kernels.backends import needs_mosaic, product
 
 CALL = call(shape=(4000, 2048, 1024))
 KEY = "tensor 4096x2048x1024"
-BLOCKS = dict(
-    zip(GemmScales, [(PER_TENSOR,) * 2, (PER_ROW,) * 2, (BLOCK_1X128, BLOCK_128X128), (BLOCK_1X128,) * 2], strict=True)
-)
+BLOCKS = {
+    GemmScales.TENSOR: (PER_TENSOR, PER_TENSOR),
+    GemmScales.ROW: (PER_ROW, PER_ROW),
+    GemmScales.BLOCK_1D2D: (BLOCK_1X128, BLOCK_128X128),
+    GemmScales.BLOCK_1D1D: (BLOCK_1X128, BLOCK_1X128),
+}
 TILES = Tiles(columns=128, stages=3, cluster=1, group=16)
 FORMAT_1 = {
     "format": 1,
@@ -137,7 +140,8 @@ def test_experts_run_the_tiles_that_the_tuner_enters_for_them(recipe, monkeypatc
     table = tuning.Table("cpu", tiles={tuning.gemm_key("mosaic", gemm): chosen for of in gemms for gemm in of.values()})
     layer = fp8jax.nnx.MoE(256, 128, 4, 2, dtype=jnp.bfloat16, recipe=recipe, backend="mosaic", rngs=nnx.Rngs(0))
     with tuning.trying(table), warnings.catch_warnings(action="ignore"), jax.default_device(jax.devices("cpu")[0]):
-        jax.jit(jax.grad(lambda layer, x: layer(x).sum(), (0, 1))).lower(layer, jnp.ones((256, 256), jnp.bfloat16))
+        step = jax.value_and_grad(lambda layer, x: layer(x).sum(), (0, 1))
+        jax.jit(step).lower(layer, jnp.ones((256, 256), jnp.bfloat16))
     assert used == [chosen] * 6
 
 

@@ -237,10 +237,16 @@ def test_gemma_is_calibrated_and_served_in_fp8(tmp_path, text, output):
     assert loss == pytest.approx(exact, abs=1e-4)
 
 
+def by_tensor_but_experts(x, module):
+    """Each of an expert's rows has a power of two of its own. The rows of these models are one block long."""
+    return (by_block if "experts" in module else by_tensor)(x, module)
+
+
 @pytest.mark.parametrize(
-    ("family", "recipe", "inputs"), [("mixtral", "rowwise", by_row), ("qwen3_moe", "block", by_block)]
+    ("family", "recipe", "inputs"),
+    [("mixtral", "rowwise", by_row), ("qwen3_moe", "block", by_block), ("mixtral", "current", by_tensor_but_experts)],
 )
-def test_experts_are_written_and_served_in_fp8(family, recipe, inputs, tmp_path, text, output, refusal):
+def test_experts_are_written_and_served_in_fp8(family, recipe, inputs, tmp_path, text, output):
     sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     sizes |= {"moe_intermediate_size": 128} if family == "qwen3_moe" else {}
     folder, out = make_folder(tmp_path / "model", **FAMILIES[family] | sizes), tmp_path / "fp8"
@@ -251,8 +257,21 @@ def test_experts_are_written_and_served_in_fp8(family, recipe, inputs, tmp_path,
     loss = json.loads(output("eval", out, "--data", text, *window, "--json"))["recipes"]["stored"]["loss"]
     assert loss == pytest.approx(reference_loss(out, byte_windows(1, 24), inputs=inputs), abs=1e-4)
     assert output("generate", folder, "--prompt", "a", "--max-tokens", 1, "--recipe", recipe).startswith("a")
-    assert "rowwise or block" in refusal("export", folder, "--out", tmp_path / "new", "--recipe", "current")
-    assert "not calibrated" in refusal("quantize", folder, "--out", tmp_path / "new", "--data", text)
+
+
+def test_experts_are_calibrated(tmp_path, text, output):
+    folder, out = make_folder(tmp_path / "model", **FAMILIES["mixtral"] | {"num_hidden_layers": 1}), tmp_path / "fp8"
+    output("quantize", folder, "--out", out, "--recipe", "current", "--static", "--data", text, *ONE_WINDOW[:4])
+    largest = {}
+
+    def record(x, module):
+        largest[module] = np.abs(x).max()
+        return x
+
+    reference_loss(folder, byte_windows(1, 32), inputs=record)
+    stored, (gate, up, down) = tensors_of(out), (f"model.layers.0.{name}" for name in mlps(config_of(out))[1][0])
+    assert stored[f"{gate}.input_scale"] == stored[f"{up}.input_scale"] == pytest.approx(largest[gate] / 448, rel=0.05)
+    assert stored[f"{down}.input_scale"] >= largest[down] / 448
 
 
 def test_missing_or_misshapen_scales_are_refused(qwen, tmp_path, output, refusal):
