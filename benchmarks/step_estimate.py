@@ -5,7 +5,9 @@ for a table in which cuBLASLt won every GEMM, as it did when it was timed alone;
 """
 
 import argparse
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.gpu.training import settings
 from benchmarks.record import record
@@ -35,6 +37,19 @@ STEPS: dict[str, tuple[str, bool, dict[str, object], tuple[str, ...]]] = {
 }
 
 
+def assumed_table(step: Any, arguments: Sequence[object], kernels: Collection[str]) -> tuning.Table:
+    """The table of a GPU on which these kinds of kernel won wherever they are candidates."""
+    table = tuning.Table(h100.KIND)
+    with tuning.trying(tuning.Table(h100.KIND)):
+        for job in jobs_of(step, *arguments) if kernels else ():
+            offered = [tiles for tiles in job.candidates if isinstance(tiles, Tiles)]
+            if not job.gemm.epilogue and CUBLASLT in job.backend.candidates(job.gemm):
+                table.enter(job.key, CUBLASLT)
+            elif job.gemm.epilogue and "epilogues" in kernels:
+                table.enter(job.key, next((tiles for tiles in offered if tiles.mainloop == "split"), offered[0]))
+    return table
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--keep", type=Path, help="a folder for the text of each compiled step")
@@ -42,18 +57,11 @@ def main() -> None:
     if not jax_private.has_cudnn():
         parser.error("cuDNN's attention does not compile here. Install jax==0.11.2 and nvidia-cudnn-cu13.")
     for name, (recipe, watched, keys, kernels) in STEPS.items():
-        config, table = settings(recipe, watched, "8B", int(80e9)), tuning.Table(h100.KIND)
+        config = settings(recipe, watched, "8B", int(80e9))
         for key, section, declared in entries(config):
             setattr(section, declared.name, keys.get(key, getattr(section, declared.name)))
         step, arguments = abstract_step(config, h100.devices(1))
-        with tuning.trying(tuning.Table(h100.KIND)):
-            for job in jobs_of(step, *arguments) if kernels else ():
-                if not job.gemm.epilogue:
-                    table.enter(job.key, CUBLASLT)
-                elif "epilogues" in kernels:
-                    offered = [tiles for tiles in job.candidates if isinstance(tiles, Tiles)]
-                    table.enter(job.key, next((tiles for tiles in offered if tiles.mainloop == "split"), offered[0]))
-        with tuning.trying(table):
+        with tuning.trying(assumed_table(step, arguments, kernels)):
             compiled = step.lower(*arguments).compile(COMPILER_OPTIONS)
         print(name, estimate := estimate_of(compiled), sep="\n", flush=True)
         rows[name] = {

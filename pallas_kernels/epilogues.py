@@ -48,7 +48,7 @@ class SwiGLUGradAmax:
 class Accumulate:
     """`y` is added to one matrix of a stack, in place, and the GEMM gives the stack."""
 
-    stack: Array  # float32 [count, m, n]
+    stack: Array  # float32 [count, m, n], or [count, groups, m, n]
     index: Array  # int32 [1]
     name: ClassVar[str] = "accumulate"
 

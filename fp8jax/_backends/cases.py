@@ -97,7 +97,12 @@ def gemm_arguments(gemm: Gemm, group_tiles: tuple[int, ...] | None = None) -> Ge
     if gemm.epilogue == SwiGLUGradAmax.name:
         return a, b, offsets, SwiGLUGradAmax(gate_up=normal((m, 2 * gemm.n)))
     if gemm.epilogue == Accumulate.name:
-        return a, b, offsets, Accumulate(stack=normal((2, m, gemm.n)), index=jnp.ones(1, jnp.int32))
+        return (
+            a,
+            b,
+            offsets,
+            Accumulate(stack=normal((2, *[gemm.groups] * bool(gemm.groups), m, gemm.n)), index=jnp.ones(1, jnp.int32)),
+        )
     if gemm.epilogue == SwiGLUCast.name:  # The guess holds, so the GEMM's own cast stands.
         return a, b, offsets, SwiGLUCast(guess=jnp.float32(64), scaling=TensorScaling(dtype=E4M3, pow2=True))
     if gemm.epilogue == SquaredNorm.name:
@@ -111,7 +116,7 @@ def comparable(result: Product, epilogue: FusedEpilogue | None, offsets: Array |
     With groups along m, it clears the rows that are in none.
     """
     if offsets is not None:
-        return jax.tree.map(lambda x: x if x.ndim == 3 else _in_groups(x, offsets[-1]), result)
+        return jax.tree.map(lambda x: x if x.ndim > 2 else _in_groups(x, offsets[-1]), result)
     if epilogue is None or not isinstance(result, tuple):
         return result
     (y, own), (_, again) = result, REFERENCE.second_pass(epilogue, result[0])
@@ -231,6 +236,8 @@ def _grouped(backend: KernelBackend, scales: str) -> Iterator[Case]:
     gemm = _gemm((k, rows, n), "1D1D" if scales == "block" else scales, True, F32)
     gemm = dataclasses.replace(gemm, groups=len(tiles), groups_along_k=True)
     yield _gemm_case("the GEMM grouped along K", gemm, group_tiles=tiles)
+    gemm = dataclasses.replace(gemm, epilogue=Accumulate.name)
+    yield _gemm_case("the grouped GEMM that adds to a total", gemm, group_tiles=tiles)
 
 
 def _rows_of_experts(block: Block, rows: int, width: int) -> Iterator[Case]:

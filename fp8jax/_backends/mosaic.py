@@ -98,6 +98,10 @@ class Mosaic(KernelBackend):
             if gemm.scales is GemmScales.ROW and gemm.n % (TILE * (1 + isinstance(epilogue, SwiGLUAmax))) == 0:
                 y, amaxes = self._along_m(self._gemm_plan(plain, tiles), a, b, offsets, epilogue)
                 return y, round_to(formats.amax(amaxes, 0), gemm.out_dtype).astype(jnp.float32)[:, None]
+        if offsets is not None and isinstance(epilogue, Accumulate) and not (a.shape[0] % TILE or b.shape[0] % TILE):
+            return self._along_k(
+                self._gemm_plan(dataclasses.replace(gemm, epilogue=None), tiles), a, b, offsets, epilogue
+            )
         if epilogue is None or gemm.groups or not (tiles := tiles or self.tuned_tiles(gemm)):
             return super().gemm(gemm, a, b, offsets, epilogue, tiles=tiles, all_reduce=all_reduce)
         from pallas_kernels.mosaic.gemm import fused_gemm
@@ -126,7 +130,7 @@ class Mosaic(KernelBackend):
         plan = self._gemm_plan(gemm, next(tiles for tiles in self.candidates(gemm) if tiles.cluster == 1))
         if gemm.groups_along_k:
             arrays = pad_to_tiles(a, 0, 1)[None], pad_to_tiles(b, 0, 1)[None], None, None
-            return along_k(offsets, *arrays, plan=plan, **self._machine)[:, : gemm.m, : gemm.n]
+            return along_k(offsets, None, *arrays, plan=plan, **self._machine)[:, : gemm.m, : gemm.n]
         arrays = pad_to_tiles(a, 1)[None], pad_to_tiles(b, 1, 2), None, None
         return along_m(offsets, None, *arrays, plan=plan, **self._machine)[0][:, : gemm.n]
 
@@ -238,7 +242,9 @@ class Mosaic(KernelBackend):
         y, amaxes = along_m(offsets, epilogue, *arrays, plan=plan, **self._machine)
         return y[:, : b.shape[1]], amaxes
 
-    def _along_k(self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array) -> Array:
+    def _along_k(
+        self, plan: GemmPlan, a: QArray, b: QArray, offsets: Array, epilogue: Accumulate | None = None
+    ) -> Array:
         from pallas_kernels.mosaic.grouped_gemm import along_k
 
         def by_group(x: QArray) -> Array:
@@ -251,7 +257,7 @@ class Mosaic(KernelBackend):
         else:
             scales = [scale[None] for scale in gemm_scales(plan.scales, a, b)]
         arrays = pad_to_tiles(a.data, 0)[None], pad_to_tiles(b.data, 0)[None], *scales
-        return along_k(offsets, *arrays, plan=plan, **self._machine)[:, : a.shape[0], : b.shape[0]]
+        return along_k(offsets, epilogue, *arrays, plan=plan, **self._machine)[..., : a.shape[0], : b.shape[0]]
 
 
 def _unpadded(results: CastResults, source: Prologue) -> CastResults:

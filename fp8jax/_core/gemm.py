@@ -88,20 +88,24 @@ class GemmEquation(Equation):
         results = casting.bind(gemm_p, 0, a, b, dataclasses.replace(epilogue, guess=guess))
         return jax.tree.unflatten(jax.tree.structure(casting.results), results)
 
-    def added_to(self, a: QArray, b: QArray, stack: Array, index: Array) -> Array:
-        """`stack`, with the result added at `index`."""
+    def added_to(self, a: QArray, b: QArray, stack: Array, index: Array, offsets: Array | None = None) -> Array:
+        """`stack`, with the result added at `index`. `offsets` are as this equation takes them."""
         matrices = (*self.matrices[:2], self.matrices[2].stacked(len(stack)))
         adding = dataclasses.replace(self, matrices=matrices, epilogue=Accumulate.name, is_whole=True)
         index = index.reshape((1,) * (len(matrices[2].rows.shape) + 1))
-        return adding.bind(gemm_p, 0, a, b, Accumulate(stack=stack, index=index))[0]
+        epilogue = Accumulate(stack=stack, index=index)
+        return adding.bind(gemm_p, 0, a, b, epilogue if offsets is None else (offsets[None], epilogue))[0]
 
     def fuses(self, a: QArray, b: QArray, epilogue: str) -> bool:
         """Whether the tuning table has a kernel with this epilogue. That is asked while tracing, not at lowering.
 
-        Each device must hold whole sums, in shapes that XLA will not partition further.
+        Each device must hold whole sums, in shapes that XLA will not partition further. Groups need no table.
         """
         mesh, ((m, k), (n, _)) = mesh_of(a, b), self._along_k
-        if self.request is None or self.request.backend not in ("auto", Mosaic.name) or self.groups:
+        if self.groups:
+            is_whole = not (self.matrices[2].gathered_axes or split_axes(k.spec))
+            return epilogue == Accumulate.name and self.name == "wgrad" and isinstance(a, QArray) and is_whole
+        if self.request is None or self.request.backend not in ("auto", Mosaic.name):
             return False
         if self.part is not None or has_auto_axes(mesh) or (mesh.empty and jax.device_count() > 1):
             return False
@@ -284,7 +288,7 @@ class GemmEquation(Equation):
             gemm = self._describe(a, b, a.shape[0], a.shape[1], len(rows), dtype)
             return backend.gemm_of_rows(gemm, from_bytes(a), from_bytes(b), rows)
         if isinstance(epilogue, Accumulate):
-            stack = epilogue.stack.reshape(self.matrices[2].rows.shape[0], -1, epilogue.stack.shape[1])
+            stack = epilogue.stack.reshape(*self.matrices[2].rows.shape[: 1 + bool(self.groups)], -1, b.shape[0])
             epilogue = Accumulate(stack=stack, index=epilogue.index.reshape(1))
         m, k, n = self.shape if self.groups else (*a.shape, b.shape[0])
         gemm, all_reduce = self._describe(a, b, m, k, n, dtype), self.cast.all_reduce if self.cast else None

@@ -1,13 +1,12 @@
 """Adding a function's result to a total where each part of it is made, so that the whole result never exists."""
 
-import collections
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, subjaxprs
 from jax.interpreters import ad
 
 from pallas_kernels.epilogues import Accumulate, added_at
@@ -15,6 +14,7 @@ from pallas_kernels.epilogues import Accumulate, added_at
 from .._core.gemm import gemm_p
 from .._sharding.layout import spec_of
 from .._sharding.meshes import mesh_of, reshard, varying_alike
+from .addends import addends_of, body_of_addends, source_of, typed_like
 from .interpreter import bind, call_with_state, evaluate, open_jaxpr, takes_state
 from .tracing import Traced
 from .walker import carry_of
@@ -61,6 +61,16 @@ def accumulate(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., A
     return added
 
 
+def accumulate_at(stacks: Any, place: Array, fn: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+    """`fn` returns a pair. Its first half is added to entry `place` of each of `stacks`, as `accumulate` does."""
+    traced, leaves = Traced(fn, ()), jax.tree.leaves(stacks)
+    totals: Totals = [_Total(stack, place) for stack in leaves]
+    outputs, totals = _add_outputs(
+        traced.jaxpr, traced.arrays, totals + [None] * (len(traced.jaxpr.out_avals) - len(leaves))
+    )
+    return traced.result([to.stack if to else output for output, to in zip(outputs, totals, strict=True)])
+
+
 def _checked(total: object, addend: object) -> list:
     """Each leaf of the total, with the dtype of its sum."""
     if jax.tree.structure(total) != jax.tree.structure(addend):  # type: ignore[operator]
@@ -86,22 +96,23 @@ def _add_outputs(
     jaxpr: Jaxpr | ClosedJaxpr, inputs: Sequence[Array], totals: Totals, trip: Array | int = 0
 ) -> tuple[list[Array | None], Totals]:
     """The outputs that have no total, and the totals with the other outputs added."""
-    outvars, eqns = open_jaxpr(jaxpr).outvars, open_jaxpr(jaxpr).eqns
-    uses = collections.Counter(
-        x for x in (*outvars, *(x for eqn in eqns for x in eqn.invars)) if not isinstance(x, Literal)
-    )
-    # An output that nothing else reads can be added by the equation that makes it.
-    places = {x: i for i, x in enumerate(outvars) if totals[i] and not isinstance(x, Literal) and uses[x] == 1}
+    places = addends_of(open_jaxpr(jaxpr), {i: to.stack.dtype for i, to in enumerate(totals) if to})
     sums = [to and to._replace(place=to.place + trip) for to in totals]
 
     def rule(_: int, eqn: JaxprEqn, operands: list) -> list:
         # A scan's carry is whole only after the last trip.
         owed = [sums[places[x]] if x in places and i >= len(carry_of(eqn)) else None for i, x in enumerate(eqn.outvars)]
-        if not any(owed) or (added := _add_results(eqn, operands, owed)) is None:
+        if not any(owed):
             return bind(eqn, operands)
-        for x, to in zip(eqn.outvars, added[1], strict=True):
-            if to:
-                sums[places[x]] = to
+        typed = [
+            to and to._replace(stack=typed_like(to.stack, x.aval)) for to, x in zip(owed, eqn.outvars, strict=True)
+        ]  # type: ignore[arg-type]
+        is_added = any(x is None for x in operands)
+        if (added := (_pass_on if is_added else _add_results)(eqn, operands, typed)) is None:
+            return bind(eqn, operands)
+        for x, before, to in zip(eqn.outvars, owed, added[1], strict=True):
+            if before and to:
+                sums[places[x]] = to._replace(stack=typed_like(to.stack, before.stack))
         return added[0]
 
     outputs = evaluate(jaxpr, inputs, rule)
@@ -124,8 +135,45 @@ def _add_results(eqn: JaxprEqn, operands: list[Array], totals: Totals) -> tuple[
         return outputs, [to and new and to._replace(stack=new.stack.reshape(to.stack.shape)) for to, new in pairs]
     if takes_state(eqn):
         return call_with_state(eqn, operands, totals, _add_outputs)
+    if eqn.primitive.name == "shard_map" and _has_grouped_gemm(params["jaxpr"]):
+        specs = [
+            to and _Total(jax.P(None, *spec), jax.P()) for to, spec in zip(totals, params["out_specs"], strict=True)
+        ]  # type: ignore[arg-type]
+        return jax.shard_map(
+            lambda totals, *inputs: _add_outputs(params["jaxpr"], inputs, totals),
+            mesh=params["mesh"],
+            in_specs=(specs, *params["in_specs"]),
+            out_specs=([None if to else spec for to, spec in zip(totals, params["out_specs"], strict=True)], specs),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(totals, *operands)
     if eqn.primitive is gemm_p and not (params["op"].epilogue or params["batch_rank"]):
-        (total,), op, (a, b, *_) = totals, params["op"], jax.tree.unflatten(params["tree"], operands)
+        (total,), op, (a, b, *more) = totals, params["op"], jax.tree.unflatten(params["tree"], operands)
         if total and total.stack.dtype == op.dtype and op.fuses(a, b, Accumulate.name):
-            return [None], [total._replace(stack=op.added_to(a, b, *total))]
+            return [None], [total._replace(stack=op.added_to(a, b, *varying_alike(total, a), *more))]
     return None
+
+
+def _pass_on(eqn: JaxprEqn, operands: list, totals: Totals) -> tuple[list[Array | None], Totals]:
+    """For an equation of which some operands are None, since they are in their totals already."""
+    sources = [source_of(eqn, index) for index in range(len(totals))]
+    totals = [
+        to if source is not None and operands[source] is None else None
+        for to, source in zip(totals, sources, strict=True)
+    ]
+    if eqn.primitive.name == "optimization_barrier":
+        return lax.optimization_barrier((operands, totals))
+    if eqn.primitive.name != "while":  # It only changes the type of its one operand.
+        return [None], totals
+    of_test, of_body = operands[: eqn.params["cond_nconsts"]], operands[eqn.params["cond_nconsts"] : -len(totals)]
+    body = body_of_addends(eqn, [index for index, to in enumerate(totals) if to])
+    return lax.while_loop(
+        lambda state: evaluate(eqn.params["cond_jaxpr"], [*of_test, *state[0]], lambda _, *call: bind(*call))[0],
+        lambda state: _add_outputs(body, [*of_body, *state[0]], state[1]),
+        (operands[-len(totals) :], totals),
+    )
+
+
+def _has_grouped_gemm(jaxpr: Jaxpr) -> bool:
+    has_own = any(eqn.primitive is gemm_p and eqn.params["op"].groups for eqn in jaxpr.eqns)
+    return has_own or any(map(_has_grouped_gemm, subjaxprs(jaxpr)))

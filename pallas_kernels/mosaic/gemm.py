@@ -54,8 +54,6 @@ def fused_gemm(epilogue: FusedEpilogue, *arrays: Array, plan: GemmPlan, sms: int
     The statistics are float32 [count, rows of all CTAs], and are still to be reduced.
     """
     whole = Operands(*arrays)
-    if isinstance(epilogue, Accumulate):  # Whatever the index holds, nothing is written outside the stack.
-        epilogue = Accumulate(epilogue.stack, jnp.clip(epilogue.index, 0, len(epilogue.stack) - 1))
     return launch_gemm(whole, *_dense(whole, plan, sms, UNBATCHED), plan, interpret, epilogue)
 
 
@@ -143,7 +141,7 @@ def launch_gemm(
                 start = epilogue.nothing_deferred(bool(batch.shape)), [] if is_grouped else fusion.no_statistics()
                 steps, (deferred, measured) = schedule.for_each_tile(compute, start)
                 pl.when(steps > 0 if is_grouped else True)(lambda: epilogue.flush(deferred))
-            if isinstance(schedule, GroupedAlongK):
+            if isinstance(schedule, GroupedAlongK) and not overwritten:
                 schedule.for_each_empty_tile(epilogue.store_zeros)
             for index, vector in enumerate(measured):
                 cta = lax.axis_index("cluster") * tiles.cluster + lax.axis_index("cta")
@@ -160,7 +158,8 @@ def launch_gemm(
         name += "_" + fused.name.replace("-", "_")
     if isinstance(fused, Accumulate):
         out, overwritten = jax.ShapeDtypeStruct(fused.stack.shape, out_dtype), [fused.stack]
-        fused = dataclasses.replace(fused, stack=None)  # type: ignore[arg-type]
+        # Whatever the index holds, nothing is written outside the stack.
+        fused = Accumulate(None, jnp.clip(fused.index, 0, len(fused.stack) - 1))  # type: ignore[arg-type]
     of_ctas = planned.statistics, scheduler.clusters * tiles.cluster * tiles.rows
     statistics = jax.ShapeDtypeStruct((scheduler.grid[1], result.shape[-2]) if is_grouped else of_ctas, jnp.float32)
     viewed_as = out_dtype if planned.steps else None
@@ -188,11 +187,11 @@ def _work(
     whole: Operands, result: jax.ShapeDtypeStruct, scheduler: Scheduler, plan: GemmPlan, fused: FusedEpilogue | None
 ) -> cost.Work:
     (*batch, m, n), k = result.shape, whole.a.shape[-2 if plan.transposed[0] else -1]
-    moved = cost.nbytes((whole, result, fused))
+    moved, read = cost.nbytes((whole, result, fused)), cost.nbytes(result) * isinstance(fused, Accumulate)
     if scheduler.table is None:
-        return dataclasses.replace(cost.gemm_work(plan, m, k, n, scheduler.sms, math.prod(batch)), bytes=moved)
+        return dataclasses.replace(cost.gemm_work(plan, m, k, n, scheduler.sms, math.prod(batch)), bytes=moved + read)
     # The grouped side of the buffers has room for more rows than are expected.
     is_along_k = isinstance(scheduler, GroupedAlongK)
     rows, of_weights = k if is_along_k else m, cost.nbytes(result if is_along_k else whole.b)
     share, kind = min(plan.grouped_rows / rows, 1) or 1, "grouped bf16" if plan.scales is GemmScales.NONE else "grouped"
-    return cost.Work(kind=kind, flops=2 * m * k * n * share, bytes=of_weights + (moved - of_weights) * share)
+    return cost.Work(kind=kind, flops=2 * m * k * n * share, bytes=read + of_weights + (moved - of_weights) * share)

@@ -12,7 +12,7 @@ from jax import Array
 
 from ..batch import Batch
 from ..blocks import GROUP_ROWS
-from ..epilogues import SwiGLUAmax, SwiGLUGradAmax
+from ..epilogues import Accumulate, SwiGLUAmax, SwiGLUGradAmax
 from ..launch import launcher
 from ..plans import GemmPlan, depth_of
 from .gemm import launch_gemm
@@ -45,8 +45,13 @@ def along_m(
 
 
 @launcher
-def along_k(offsets: Array, *arrays: Any, plan: GemmPlan, sms: int, interpret: bool) -> Array:
-    """`a @ b.T` over each group's columns, as [groups, m, n]. An empty group's is zero."""
+def along_k(
+    offsets: Array, epilogue: Accumulate | None, *arrays: Any, plan: GemmPlan, sms: int, interpret: bool
+) -> Array:
+    """`a @ b.T` over each group's columns, as [groups, m, n]. An empty group's is zero.
+
+    With an epilogue, it gives the stack of such results, and leaves an empty group's as it was.
+    """
     whole, tiles, groups = Operands(*arrays), plan.tiles, len(offsets) - 1
     (m, k, n), depth = _sizes(whole, plan), depth_of(whole.a.dtype)
     edges, grid = _in_tiles(offsets, k) * (GROUP_ROWS // depth), (m // (tiles.rows * tiles.cluster), n // tiles.columns)
@@ -54,7 +59,9 @@ def along_k(offsets: Array, *arrays: Any, plan: GemmPlan, sms: int, interpret: b
     order = jnp.argsort(-steps).astype(jnp.int32)
     table = jnp.stack([order, edges[order], steps[order], jnp.full(groups, jnp.sum(steps > 0), jnp.int32)])
     scheduler = GroupedAlongK(tiles, Batch((groups,)), grid, -(-k // depth // groups), sms, table)
-    return launch_gemm(whole, jax.ShapeDtypeStruct((groups, m, n), plan.out_dtype), scheduler, plan, interpret)
+    return launch_gemm(
+        whole, jax.ShapeDtypeStruct((groups, m, n), plan.out_dtype), scheduler, plan, interpret, epilogue
+    )
 
 
 def _sizes(whole: Operands, plan: GemmPlan) -> tuple[int, int, int]:

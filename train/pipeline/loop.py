@@ -20,6 +20,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
+from fp8jax._transforms.accumulate import accumulate_at
 
 from ..config import Config
 from ..data.batch import Batch, Marks
@@ -111,8 +112,8 @@ class _Stage:
 
         usual = functools.partial(passes.backward, weights, fixed, residuals, (carry.dx, d_balance))
         others = (functools.partial(recomputed, kind) for kind in self.kinds[1:])
-        d_weights, dx = lax.switch(self.kind_of[slot], [usual, *others])
-        return carry._replace(dx=dx, stash=stash, d_layers=_added(carry.d_layers, slot, d_weights))
+        d_layers, dx = accumulate_at(carry.d_layers, slot, lambda: lax.switch(self.kind_of[slot], [usual, *others]))
+        return carry._replace(dx=dx, stash=stash, d_layers=d_layers)
 
     def _loss(self, task: Task, carry: _Carry) -> _Carry:
         def loss(ends: Decoder, x: Array) -> Array:

@@ -141,3 +141,39 @@ def test_a_python_number_adds_as_it_does_in_jax_and_an_integer_array_is_refused(
     assert (total.item(), total.dtype, count.item(), count.dtype) == (0.75, jnp.bfloat16, 3, jnp.int32)
     with pytest.raises(TypeError, match=r"total\[0\] is int32, which would truncate"):
         added((jnp.zeros((), jnp.int32), 0), jnp.float32(0.75))
+
+
+@pytest.mark.parametrize("loop", ["adds", "reads the sum", "tests the sum", "scales the sum"])
+def test_a_loop_that_adds_to_a_result(loop):
+    def fn(x, trips):
+        def body(state):
+            trip, total, other = state
+            total, other = total * 2 if loop == "scales the sum" else total, other + total * (loop == "reads the sum")
+            return trip + 1, total + jnp.sin(x + trip), other if loop == "reads the sum" else state[2]
+
+        def goes_on(state):
+            return state[1].max() < 1.5 if loop == "tests the sum" else state[0] < trips
+
+        start = jax.lax.optimization_barrier((0, jax.jit(jnp.cos)(x), x))
+        return jax.lax.while_loop(goes_on, body, start)[1:]
+
+    x, totals = jnp.linspace(0.2, 1, 6), (jnp.full(6, 5.0), jnp.ones(6))
+    for trips in (0, 3):
+        expected = jax.tree.map(jnp.add, totals, fn(x, trips))
+        np.testing.assert_allclose(jax.jit(fp8jax.accumulate(fn))(totals, x, trips), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("recipe", "skewed"), [("current", False), ("block", True)])
+def test_the_gemms_of_experts_add_their_own_gradients_in_every_round(recipe, skewed):
+    with jax.set_mesh(explicit_mesh(data=1, expert=4)):
+        layer = fp8jax.nnx.MoE(128, 128, 8, 1, recipe=recipe, rngs=nnx.Rngs(0))
+        for part in (layer.gate_up, layer.down):
+            part.kernel = nnx.Param(jax.device_put(part.kernel[...], P("expert")))
+        x = gaussian(0, 64, 128)
+        x = jax.device_put(x[:1] + x / 100 if skewed else x, P(("data", "expert")))
+        gradient, total = jax.grad(lambda layer, x: (layer(x) ** 2).sum()), jax.tree.map(jnp.ones_like, layer)
+        added = jax.jit(fp8jax.accumulate(gradient))
+        assert str(jax.make_jaxpr(added)(total, layer, x)).count("epilogue='accumulate'") == 4
+        actual, expected = added(total, layer, x), jax.jit(gradient)(layer, x)
+    for found, exact in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(found, 1 + exact, rtol=1e-5, atol=1e-5)
