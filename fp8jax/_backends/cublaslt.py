@@ -20,10 +20,10 @@ def product(gemm: Gemm, a: QArray, b: QArray, kernel: Callable[[QArray, QArray],
 
     @jax.custom_batching.custom_vmap
     def call(*operands: QArray) -> Array:
-        # XLA cancels the scale's trip through `dtype` only if no reshape gets between the two conversions.
-        lhs, rhs = (
-            x.data.astype(dtype) * lax.optimization_barrier(x.scale.reshape(())).astype(dtype) for x in operands
-        )
+        # XLA finds this pattern only if no reshape gets between the scale's two conversions, and if no other GEMM
+        # shares a product. Without the barrier, it could multiply in 16 bits.
+        pairs = lax.optimization_barrier([(x.data, x.scale.reshape(())) for x in operands])
+        lhs, rhs = (data.astype(dtype) * scale.astype(dtype) for data, scale in pairs)
         return lax.dot_general(lhs, rhs, (((1,), (1,)), ((), ())), precision).astype(gemm.out_dtype)
 
     @call.def_vmap

@@ -18,7 +18,7 @@ from .._core.weight_op import matmul_p
 from .._gpus.speedup import gains_from_fp8
 from .._gpus.target import Target, named_target
 from .._ops.attention import attention_p
-from .._ops.moe.experts import RARELY
+from .._ops.moe.exchange import RARELY
 from .._quant.recipes import LHS, Recipe, quant_spec
 from .._quant.state import SCALES_NAME
 from .._sharding.layout import shard_count

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from fp8jax._backends.mosaic import Mosaic
 from fp8jax._gpus.candidates import CUBLASLT, variant_of
 from fp8jax._quant.blocks import scale_shape
 from fp8jax._quant.descriptors import Gemm
-from fp8jax._quant.qarray import QArray
+from fp8jax._quant.qarray import QArray, rows_of
 from pallas_kernels import h100
 from pallas_kernels.blocks import PER_TENSOR
 from pallas_kernels.plans import Tiles
@@ -113,3 +114,14 @@ def test_cublaslt_is_one_call_on_the_float32_scales(out_dtype):
     lowered = h100.lower(functools.partial(product, H100, out_dtype=out_dtype, promote=True, tiles=CUBLASLT), a, b)
     (call,) = traffic.kernels(lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text())
     assert (call.name, call.read) == (cublaslt.CALL, a.data.size + b.data.size + 8)
+
+
+@pytest.mark.parametrize("out_dtype", [pytest.param(dtype, marks=compiles) for dtype in (BF16, F32)], ids=str)
+def test_cublaslt_stays_in_fp8_for_gemms_that_share_an_operand_or_read_a_part_of_one(out_dtype):
+    def products(a, b):
+        parts = (rows_of(b, range(start, start + 1024)) for start in (0, 1024))
+        return [product(H100, a, part, out_dtype=out_dtype, promote=False, tiles=CUBLASLT) for part in parts]
+
+    lowered = h100.lower(products, *abstract("promoted", 4096, 1024, 2048)[:2])
+    text = lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text()
+    assert re.findall(r'custom_call_target="(__cublas[^"]*)"', text) == [cublaslt.CALL] * 2

@@ -34,8 +34,14 @@ from .schedule import Schedule, Task
 
 Tree = TypeVar("Tree")
 
-COMPILER_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 1000}
-"""XLA's scheduler counts the stash again in each nested loop. It would then think memory full, and overlap nothing."""
+
+def pipeline_options(config: Config) -> dict[str, int]:
+    """What a pipeline asks of XLA's GPU compiler."""
+    # Its scheduler counts the stash again in each nested loop. It would then think memory full, and overlap nothing.
+    options = {"xla_gpu_memory_limit_slop_factor": 1000}
+    if config.mesh.tensor > 1:  # If one all-reduce found an amax for each pass, the passes would wait for each other.
+        options["xla_gpu_all_reduce_combine_threshold_bytes"] = 0
+    return options
 
 
 class _Carry(NamedTuple):

@@ -36,8 +36,7 @@ _AMAXES = 10  # all-reduces of a few bytes, in each layer
 _OPEN_SHARE = 0.12  # of FSDP's time is never hidden,
 _HIDING_SHARE = 0.55  # and the rest hides behind at most this share of a layer's kernels.
 _OPEN_FOR_EXPERTS = 0.75  # of the time that their weights and gradients travel
-_OPEN_FOR_TOKENS = 0.8  # of the time that they travel to and from experts
-_OPEN_IN_A_PIPELINE, _OPEN_IN_PIECES = 0.27, 0.6  # of tensor parallelism's time. Small GEMMs hide none of it.
+_OPEN_IN_A_PIPELINE, _OPEN_IN_PIECES = 0.27, 0.6  # of the time that activations travel. Small GEMMs hide none of it.
 
 
 class StepTime(NamedTuple):
@@ -92,15 +91,15 @@ class _Device:
         tensor += (2 + passes) * self.wire("reduce-scatter", 2 * stream, shape.tensor, 1)
         heads = 2 * tokens * (costs.qkv + config.model.heads * config.model.value_width) / shape.tensor
         moved = passes * self.wire("all-to-all", heads, shape.context, shape.tensor)
+        in_pieces = _OPEN_IN_PIECES if stream >= 2 * LEAST_ELEMENTS else 1
+        still_open = _OPEN_IN_A_PIPELINE if shape.pipeline > 1 else in_pieces
         if layer.experts:
             exchanged, kind = (size * passes + 4) * stream * costs.moved, "all-to-all" if costs.sends else "all-gather"
-            moved += _OPEN_FOR_TOKENS * self.wire(kind, exchanged, shape.expert, shape.tensor)
-        in_pieces = _OPEN_IN_PIECES if stream >= 2 * LEAST_ELEMENTS else 1
+            moved += still_open * self.wire(kind, exchanged, shape.expert, shape.tensor)
         return StepTime(
             kernels=kernels + _CROWDING * min(kernels, fsdp + replicas + tensor * (shape.pipeline > 1)),
             fsdp=open_share * fsdp + _OPEN_FOR_EXPERTS * of_experts[0] + amaxes * (shape.weight_shards > 1),
-            tensor=tensor * (_OPEN_IN_A_PIPELINE if shape.pipeline > 1 else in_pieces)
-            + amaxes * (shape.weight_shards == 1),
+            tensor=tensor * still_open + amaxes * (shape.weight_shards == 1),
             tokens=moved,
             replicas=open_share * replicas + _OPEN_FOR_EXPERTS * of_experts[1],
         )
@@ -135,7 +134,8 @@ class _Device:
             if name.endswith("gate_up"):  # SwiGLU and its gradient read gate and up, in each of their passes.
                 yield Work(kind="cast", bytes=(3 if recipe.name in ("block", "delayed") else 5) * rows * n * of_y)
             # A scan copies each weight and its gradient out of and into their stacks, and microbatches add to a total.
-            copied = (4 if accumulates else 16) * (config.model.scan or shape.pipeline > 1) + 12 * accumulates
+            copied = (4 if accumulates else 16) * (config.model.scan or shape.pipeline > 1)
+            copied += 12 * accumulates * (not (experts and fp8 and shards == 1))  # Grouped GEMMs add by themselves.
             yield Work(kind="xla", bytes=copied * max(groups, 1) * k * n / shards)
 
     def _other_kernels(self, layer: LayerConfig, fp8: bool, remat: str) -> Iterator[Work]:

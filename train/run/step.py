@@ -31,7 +31,7 @@ from ..models.lora import trained, with_adapters
 from ..models.weights import abstract_model, is_matrix
 from ..parallel.mesh import STAGES, TOKENS, abstract_on, make_mesh, over_replicas, tokens_spec
 from ..parallel.stages import spread
-from ..pipeline.loop import COMPILER_OPTIONS, pipelined
+from ..pipeline.loop import pipeline_options, pipelined
 from .optimizer import learning_rate, make_optimizer
 
 
@@ -213,7 +213,7 @@ def make_train_step(config: Config, mesh: Mesh, bf16: Collection[str] | None = N
         return state, StepOutput(loss=loss, grad_norm=grad_norm, learning_rate=rate, health=health, balance=balance)
 
     options: dict[str, Any] = fp8jax.compiler_options(mesh)
-    options |= COMPILER_OPTIONS if options and config.mesh.pipeline > 1 else {}
+    options |= pipeline_options(config) if options and config.mesh.pipeline > 1 else {}
     return _jit_on(mesh, train_step, donate_argnums=0, compiler_options=options or None)
 
 

@@ -44,6 +44,13 @@ class Routes(NamedTuple):
     rounds: Array  # how many this device needs
 
 
+class Results(NamedTuple):
+    """What goes back to each token."""
+
+    sums: Array  # [tokens, width]: of its rows
+    gates: Array | None  # [tokens, choices]: in the backward pass, the gradients of its gates
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dispatcher:
     experts: int  # on one device
@@ -52,6 +59,7 @@ class Dispatcher:
     capacity: int  # the rows that a device sends to each other one, or 0 with no all-to-all
     most_rows: int  # that one round gives to a device's experts
     has_rounds: bool  # whether any load can need a second
+    seconds: float  # that the tokens travel in both passes, by the cost model
 
     @classmethod
     def of(
@@ -68,7 +76,11 @@ class Dispatcher:
             neighbours, capacity = shard_count(sizes, shared_axes), 0
             most = min(-(-MOST_LOAD * neighbours * tokens * top_k // ways), neighbours * worst)
             has_rounds = most < neighbours * worst
-        own = {"experts": experts, "expert_axes": expert_axes, "gathered_axes": shared_axes}
+        # They go out in FP8, and come back in 16 bits.
+        sent = over_axes("all-to-all", 6 * ways * capacity * width, sizes, expert_axes if capacity else ())
+        received = (ways * capacity or tokens) * shard_count(sizes, shared_axes)
+        seconds = sent.seconds() + over_axes("all-gather", 6 * received * width, sizes, shared_axes).seconds()
+        own = {"experts": experts, "expert_axes": expert_axes, "gathered_axes": shared_axes, "seconds": seconds}
         return cls(capacity=capacity, most_rows=most, has_rounds=has_rounds, **own)  # type: ignore[arg-type]
 
     def route(self, chosen: Array, round: Array | int) -> Routes:
@@ -82,13 +94,13 @@ class Dispatcher:
         rows, offsets, _ = by_expert(self._of_neighbours(chosen), first, self.experts, self.most_rows, 0)
         return Routes(sent, rows, offsets, rounds)
 
-    def dispatch(self, tokens: Array | QArray, routes: Routes) -> Array | QArray:
-        """The tokens that reach this device."""
+    def dispatch(self, own: Operand, routes: Routes) -> Array | QArray:
+        """The tokens that reach this device, if each has its `own` from `cast_tokens`."""
 
         def moved(x: Array) -> Array:
             return self._of_neighbours(x if routes.sent is None else self._traded(rows_at(x, routes.sent.tokens)))
 
-        return jax.tree.map(moved, tokens)
+        return jax.tree.map(moved, own.rowwise or own.value)
 
     def dispatch_gates(self, gates: Array, routes: Routes) -> Array:
         """From [tokens, top_k] to [rows, 1]."""
@@ -96,19 +108,14 @@ class Dispatcher:
             gates = self._traded(rows_at(gates.reshape(-1, 1), routes.sent.choices))
         return rows_at(self._of_neighbours(gates).reshape(-1, 1), routes.rows.choices)
 
-    def combine(self, rows: Array, routes: Routes) -> Array:
-        """For each of this device's tokens, the sum of its rows."""
+    def combine(self, rows: Array, gates: Array | None, routes: Routes) -> Results:
+        """From the experts' rows to the tokens that reached this device."""
+        return _by_token(rows, gates, routes.rows)
 
-        def summed(rows: Array, places: Places) -> Array:
-            return rows_at(rows, places.slots).sum(1, jnp.float32).astype(rows.dtype)
-
-        y = self._own_sum(summed(rows, routes.rows))
-        return y if routes.sent is None else summed(self._traded(y), routes.sent)
-
-    def combine_gates(self, of_rows: Array, routes: Routes) -> Array:
-        """The transpose of `dispatch_gates`."""
-        gates = self._own_sum(rows_at(of_rows, routes.rows.slots)[..., 0])
-        return gates if routes.sent is None else rows_at(self._traded(gates), routes.sent.slots)[..., 0]
+    def send_back(self, results: Results, routes: Routes) -> Results:
+        """From the tokens that reached this device to its own."""
+        results = jax.tree.map(self._own_sum, results)
+        return results if routes.sent is None else _by_token(*jax.tree.map(self._traded, results), routes.sent)
 
     def _traded(self, x: Array) -> Array:
         return lax.all_to_all(x, self.expert_axes, 0, 0, tiled=True)
@@ -119,6 +126,11 @@ class Dispatcher:
     def _own_sum(self, x: Array) -> Array:
         """The sum over the neighbours, for this device's own tokens."""
         return lax.psum_scatter(x, self.gathered_axes, tiled=True) if self.gathered_axes else x
+
+
+def _by_token(rows: Array, gates: Array | None, places: Places) -> Results:
+    sums = rows_at(rows, places.slots).sum(1, jnp.float32).astype(rows.dtype)
+    return Results(sums=sums, gates=None if gates is None else rows_at(gates, places.slots)[..., 0])
 
 
 def cast_tokens(x: Array, linear: LinearPlan, tensor: int, state: Array | None) -> Operand:
@@ -156,15 +168,21 @@ def as_rows(tokens: Array | QArray, places: Places, linear: LinearPlan, in_use: 
     return Operand(source=source, row_amax=scales * formats.largest(tokens.format) if is_per_tensor else None)
 
 
+def over_axes(kind: str, size: float, sizes: Sizes, axes: Axes) -> Collective:
+    """On a mesh whose devices are in order."""
+    names = list(sizes)
+    split = [names.index(axis) for axis in axes if sizes[axis] > 1]
+    stride = shard_count(sizes, tuple(names[max(split, default=0) + 1 :]))
+    return Collective.among(kind, size, range(0, shard_count(sizes, axes) * stride, stride))
+
+
 def _sending_wins(sizes: Sizes, axes: Axes, tokens: int, top_k: int, width: int) -> bool:
     """By the cost model, for FP8 on the way out and 16 bits on the way back. Gathered tokens must fit a buffer too."""
-    ways, names = shard_count(sizes, axes), list(sizes)
-    if ways > MOST_LOAD * top_k:
+    if (ways := shard_count(sizes, axes)) > MOST_LOAD * top_k:
         return True
-    stride = shard_count(sizes, tuple(names[max(map(names.index, axes)) + 1 :]))
 
     def seconds(kind: str, rows: float, passes: float) -> float:
-        wire = Collective.among(kind, 3 * rows * width, range(0, ways * stride, stride)).seconds()
+        wire = over_axes(kind, 3 * rows * width, sizes, axes).seconds()
         return wire + Work(kind="xla", bytes=passes * rows * width).seconds()
 
     return seconds("all-to-all", _SENT_LOAD * tokens * top_k, 8) < seconds("all-gather", ways * tokens, 2)

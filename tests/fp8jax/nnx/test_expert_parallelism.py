@@ -9,7 +9,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
+from fp8jax._ops.moe import experts
 from fp8jax._ops.moe.dispatch import Dispatcher
+from fp8jax._ops.moe.exchange import pieces_of
 from fp8jax._ops.moe.route import by_device, by_expert
 from fp8jax._perf.program import program_of
 from tests.fp8jax.passes import explicit_mesh
@@ -69,6 +71,23 @@ def test_no_token_is_dropped_and_the_results_are_one_devices(ways, top_k, recipe
     with jax.set_mesh(explicit_mesh(kind, fsdp=8 // ways, expert=ways)):
         found = values(layer, shard(layer, of_x))
     assert max(map(error, found, expected)) < (1e-5 if recipe == "bf16" else 0.12)
+
+
+@pytest.mark.parametrize(("ways", "top_k", "recipe"), [(8, 2, "bf16"), (4, 4, "bf16"), (4, 4, "delayed")])
+def test_two_pieces_give_the_results_of_one(ways, top_k, recipe, monkeypatch):
+    expected, layer, asked = values(layer_of("bf16", top_k, True), X), layer_of(recipe, top_k, True), []
+    monkeypatch.setattr(experts, "pieces_of", lambda *_: asked.append(2) or 2)
+    with jax.set_mesh(explicit_mesh(data=8 // ways, expert=ways)):
+        found = values(layer, shard(layer, P(("data", "expert"))))
+    assert asked
+    assert max(map(error, found, expected)) < (1e-5 if recipe == "bf16" else 0.12)
+
+
+@pytest.mark.parametrize(("tokens", "stages", "pieces"), [(32768, 1, 2), (32768, 2, 1), (32767, 1, 1), (256, 1, 1)])
+def test_tokens_go_in_pieces_where_that_hides_more_than_it_costs(tokens, stages, pieces):
+    sizes = {"pipeline": stages, "expert": 8}
+    whole = Dispatcher.of(sizes, AXES, AXES, experts=16, tokens=tokens, top_k=8, width=2048)
+    assert pieces_of(sizes, whole, tokens, 16 * 3 * 2048 * 768, ()) == pieces
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
