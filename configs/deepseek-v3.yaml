@@ -42,13 +42,14 @@ optim:
   learning_rate: 2.2e-4
   warmup_steps: 2000
   balance_loss: 1e-4
-  microbatches: 240
+  microbatches: 120
 
 mesh:
   data: -1
   fsdp: 1
   expert: 8
-  pipeline: 32
+  pipeline: 16
+  interleave: 2
 
 checkpoint:
   every: 500

@@ -119,7 +119,8 @@ class Decoder(nnx.Module):
             def beside_the_largest_gather(*inputs: Any, **gains: Any) -> jax.Array:
                 return prefetch.once_gathered(block.mlp.gate_up, attend(*inputs, **gains))
 
-            return block.with_balance(x, beside_the_largest_gather, marks.presence)
+            is_dense = not isinstance(block.mlp, fp8jax.nnx.MoE)  # The router hides the gather of experts.
+            return block.with_balance(x, beside_the_largest_gather if is_dense else attend, marks.presence)
 
         if remat == "none":
             return apply

@@ -9,7 +9,7 @@ import numpy as np
 
 import fp8jax
 from fp8jax._core.overlap import LEAST_ELEMENTS
-from fp8jax._gpus.network import GIGABITS, Collective
+from fp8jax._gpus.network import GIGABITS, NODE, Collective
 from fp8jax._gpus.speedup import layer_work
 from fp8jax._quant.recipes import for_layers
 from pallas_kernels import cost
@@ -36,6 +36,7 @@ _AMAXES = 10  # all-reduces of a few bytes, in each layer
 _OPEN_SHARE = 0.12  # of FSDP's time is never hidden,
 _HIDING_SHARE = 0.55  # and the rest hides behind at most this share of a layer's kernels.
 _OPEN_FOR_EXPERTS = 0.75  # of the time that their weights and gradients travel
+_OPEN_BETWEEN_NODES = 0.85  # of the time that tokens travel to experts on other nodes
 _OPEN_IN_A_PIPELINE, _OPEN_IN_PIECES = 0.27, 0.6  # of the time that activations travel. Small GEMMs hide none of it.
 
 
@@ -95,7 +96,10 @@ class _Device:
         still_open = _OPEN_IN_A_PIPELINE if shape.pipeline > 1 else in_pieces
         if layer.experts:
             exchanged, kind = (size * passes + 4) * stream * costs.moved, "all-to-all" if costs.sends else "all-gather"
-            moved += still_open * self.wire(kind, exchanged, shape.expert, shape.tensor)
+            leaves_the_node = shape.expert * shape.tensor > NODE
+            moved += max(still_open, _OPEN_BETWEEN_NODES * leaves_the_node) * self.wire(
+                kind, exchanged, shape.expert, shape.tensor
+            )
         return StepTime(
             kernels=kernels + _CROWDING * min(kernels, fsdp + replicas + tensor * (shape.pipeline > 1)),
             fsdp=open_share * fsdp + _OPEN_FOR_EXPERTS * of_experts[0] + amaxes * (shape.weight_shards > 1),
