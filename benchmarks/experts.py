@@ -29,9 +29,7 @@ def compiled(recipe: str, ways: int, tokens: int) -> jax.stages.Compiled:
     """Both passes, with `tokens` on each of `ways` devices that share the experts."""
     mesh = Mesh(np.array(h100.devices(ways)), ("expert",), axis_types=(AxisType.Explicit,))
     sizes = WIDTH, HIDDEN, EXPERTS, TOP_K
-    layer = nnx.eval_shape(
-        lambda: fp8jax.nnx.MoE(*sizes, norm=True, dtype=jnp.bfloat16, recipe=recipe, rngs=nnx.Rngs(0))
-    )
+    layer = nnx.eval_shape(lambda: fp8jax.nnx.MoE(*sizes, dtype=jnp.bfloat16, recipe=recipe, rngs=nnx.Rngs(0)))
     graph, state = nnx.split(layer)
 
     def placed(x: Any) -> jax.ShapeDtypeStruct:

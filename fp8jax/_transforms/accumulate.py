@@ -1,7 +1,7 @@
 """Adding a function's result to a total where each part of it is made, so that the whole result never exists."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +106,7 @@ def _add_outputs(
             return bind(eqn, operands)
         typed = [
             to and to._replace(stack=typed_like(to.stack, x.aval)) for to, x in zip(owed, eqn.outvars, strict=True)
-        ]  # type: ignore[arg-type]
+        ]
         is_added = any(x is None for x in operands)
         if (added := (_pass_on if is_added else _add_results)(eqn, operands, typed)) is None:
             return bind(eqn, operands)
@@ -136,14 +136,13 @@ def _add_results(eqn: JaxprEqn, operands: list[Array], totals: Totals) -> tuple[
     if takes_state(eqn):
         return call_with_state(eqn, operands, totals, _add_outputs)
     if eqn.primitive.name == "shard_map" and _has_grouped_gemm(params["jaxpr"]):
-        specs = [
-            to and _Total(jax.P(None, *spec), jax.P()) for to, spec in zip(totals, params["out_specs"], strict=True)
-        ]  # type: ignore[arg-type]
+        outputs_and_specs = list(zip(totals, params["out_specs"], strict=True))
+        specs = [to and _Total(*cast(Any, (jax.P(None, *spec), jax.P()))) for to, spec in outputs_and_specs]
         return jax.shard_map(
             lambda totals, *inputs: _add_outputs(params["jaxpr"], inputs, totals),
             mesh=params["mesh"],
             in_specs=(specs, *params["in_specs"]),
-            out_specs=([None if to else spec for to, spec in zip(totals, params["out_specs"], strict=True)], specs),
+            out_specs=([None if to else spec for to, spec in outputs_and_specs], specs),
             axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
         )(totals, *operands)

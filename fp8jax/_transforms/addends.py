@@ -6,6 +6,7 @@ keeps its GEMM from adding it to the total.
 
 import collections
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
@@ -35,8 +36,9 @@ def source_of(eqn: JaxprEqn, index: int) -> int | None:
         return index
     if name == "psum_invariant" and len(eqn.invars) == 1 and all(sizes.get(axis) == 1 for axis in eqn.params["axes"]):
         return 0
-    if name == "reshard" and len({only_over(split, spec_of(x.aval)) for x in (eqn.invars[0], eqn.outvars[0])}) == 1:
-        return 0
+    if name == "reshard":
+        types: list[Any] = [eqn.invars[0].aval, eqn.outvars[0].aval]
+        return 0 if len({only_over(split, spec_of(of)) for of in types}) == 1 else None
     if name == "while" and _sum_in(eqn, index) is not None:
         return len(eqn.invars) - len(eqn.outvars) + index
     return None
@@ -50,7 +52,7 @@ def body_of_addends(loop: JaxprEqn, indices: Collection[int]) -> ClosedJaxpr:
     return ClosedJaxpr(body.jaxpr.replace(outvars=outvars, eqns=eqns), body.consts)
 
 
-def typed_like(stack: Array, like: object) -> Array:
+def typed_like(stack: Array, like: Any) -> Array:
     """`like` is such a stack, or one entry. Its type may differ from the stack's over mesh axes of one device."""
     mesh, spec = mesh_of(like), spec_of(like)
     stack = varying_alike(reshard(stack, mesh, ((),) * (stack.ndim - len(spec)) + spec), like)

@@ -119,7 +119,7 @@ def test_cublaslt_is_one_call_on_the_float32_scales(out_dtype):
 @pytest.mark.parametrize("out_dtype", [pytest.param(dtype, marks=compiles) for dtype in (BF16, F32)], ids=str)
 def test_cublaslt_stays_in_fp8_for_gemms_that_share_an_operand_or_read_a_part_of_one(out_dtype):
     def products(a, b):
-        parts = (rows_of(b, range(start, start + 1024)) for start in (0, 1024))
+        parts = (rows_of(b, range(start, start + 512)) for start in (0, 512))
         return [product(H100, a, part, out_dtype=out_dtype, promote=False, tiles=CUBLASLT) for part in parts]
 
     lowered = h100.lower(products, *abstract("promoted", 4096, 1024, 2048)[:2])

@@ -168,10 +168,10 @@ class _Device:
         head = config.precision.build_head_recipe() or self.recipe.without_fp8()
         moved = _BYTES_A_LOGIT * tokens * vocabulary + 12 * vocabulary * width * -(-tokens // config.model.loss_chunk)
         works = *layer_work(head, tokens, width, vocabulary), Work(kind="xla", bytes=moved)
-        # The head's gradient is scattered, and about half of the tables' other traffic is in the open too.
-        tables = self.wire(
-            "all-gather", (self.gradient_bytes + 4) * vocabulary * width, shape.weight_shards, shape.tensor
-        )
+        # The head's gradient is scattered, and about half of its gather is in the open too.
+        among = shape.weight_shards, shape.tensor
+        tables = self.wire("all-gather", (self.gradient_bytes + 1) * vocabulary * width, *among)
+        tables += 2 * self.wire("all-to-all", 2 * tokens * width / shape.tensor, *among)  # the embedding's columns
         return StepTime(kernels=cost.total_seconds(works, self.rates), fsdp=tables)
 
     def once(self) -> StepTime:

@@ -115,8 +115,7 @@ def training_memory(config: Config, shape: MeshShape) -> Footprint:
     table = model.vocab_size * model.width / shape.tensor
     loss = table * (itemsize + 4) + logits * 2 * itemsize + 3 * itemsize * tokens * model.width
     loss += 2 * (table + logits) * (config.precision.head != "bf16")  # FP8 copies, in both orientations
-    # The embedding's and the head's gradients are whole until they are scattered.
-    table_gradients = 2 * 4 * table * (shape.weight_shards > 1)
+    head_gradient = 4 * table * (shape.weight_shards > 1)  # It is whole until it is scattered.
 
     share = weight_count(model) / shards
     master, moments = share * _BYTES[optim.master_weights], share * _MOMENT_BYTES[optim.moments]
@@ -132,7 +131,7 @@ def training_memory(config: Config, shape: MeshShape) -> Footprint:
     gradients, accumulator = master, share * 4 * accumulates
     # A scan allocates all gradients before it frees any activation. Unrolled layers trade one for the other.
     backward = weights + activations + gradients if model.scan else max(weights + activations, gradients)
-    passes = max(weights + activations + loss, backward + one_block, gradients + table_gradients)
+    passes = max(weights + activations + loss, backward + one_block, gradients + head_gradient)
     return Footprint(
         weights=weights,
         master_copy=master,

@@ -70,7 +70,7 @@ def _layouts(config: Config, devices: int) -> Iterator[Config]:
         rest, remainder = divmod(devices, tensor * stages * expert * context)
         if remainder or batch % (rest * expert):
             continue
-        sequences, most = batch // (rest * expert), (model.layers - model.dense_layers + 2) // stages
+        sequences, most = batch // (rest * expert), -(-(model.layers - model.dense_layers + 2) // stages)
         interleaves = sorted({1, *(max(most // layers, 1) for layers in (1, 2, 4))}) if stages > 1 else [1]
         # Microbatches of a few sequences each, or as few microbatches as may fit.
         counts = [n for n in _divisors(sequences) if n >= stages and (sequences // n <= 4 or n <= 8 * stages)]

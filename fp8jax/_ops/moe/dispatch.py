@@ -115,7 +115,10 @@ class Dispatcher:
     def send_back(self, results: Results, routes: Routes) -> Results:
         """From the tokens that reached this device to its own."""
         results = jax.tree.map(self._own_sum, results)
-        return results if routes.sent is None else _by_token(*jax.tree.map(self._traded, results), routes.sent)
+        if routes.sent is None:
+            return results
+        rows, gates = jax.tree.map(self._traded, results)
+        return _by_token(rows, gates, routes.sent)
 
     def _traded(self, x: Array) -> Array:
         return lax.all_to_all(x, self.expert_axes, 0, 0, tiled=True)

@@ -30,20 +30,16 @@ class Head:
 _PLAIN = Head()
 
 
-def _gather_rows(table: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    """This tensor shard's rows of the table at full width, and the token that its first row stands for."""
-    rows = lax.all_gather(table.astype(dtype), FSDP, axis=1, tiled=True)
-    return rows, lax.axis_index("tensor") * rows.shape[0]
-
-
 def embed(table: jax.Array, tokens: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Each device looks up its columns for all of FSDP's tokens. So neither the table nor its gradient travels."""
+
     @jax.shard_map(in_specs=(VOCABULARY, TOKENS), out_specs=RESIDUAL, check_vma=False)
     def on_shard(table: jax.Array, tokens: jax.Array) -> jax.Array:
-        rows, first = _gather_rows(table, dtype)
+        rows = lax.all_gather(tokens, FSDP, tiled=True) - lax.axis_index("tensor") * len(table)
         # Through float32, so that the gradients of a frequent token are not added up in 16 bits.
-        lookup = rows.astype(jnp.float32).at[tokens - first]
-        embedded = lookup.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return lax.psum_scatter(embedded.astype(dtype), "tensor", scatter_dimension=1, tiled=True)
+        columns = table.astype(jnp.float32).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        columns = lax.psum_scatter(columns.astype(dtype), "tensor", scatter_dimension=1, tiled=True)
+        return lax.all_to_all(columns, FSDP, split_axis=0, concat_axis=2, tiled=True)
 
     return on_shard(table, jax.reshard(tokens, TOKENS))
 
@@ -104,7 +100,8 @@ def _loss_and_gradients(
 
     @jax.shard_map(in_specs=specs, out_specs=(P(), (RESIDUAL, VOCABULARY)), check_vma=False)
     def on_shard(hidden: jax.Array, table: jax.Array, targets: jax.Array, shares: jax.Array) -> tuple[jax.Array, Any]:
-        rows, first = _gather_rows(table, hidden.dtype)
+        rows = lax.all_gather(table.astype(hidden.dtype), FSDP, axis=1, tiled=True)
+        first = lax.axis_index("tensor") * len(rows)  # the token that this shard's first row stands for
         hidden, project = lax.all_gather(hidden, "tensor", axis=1, tiled=True), _projection(rows, head)
         count = targets.size
         chunks = -(-count // chunk)
