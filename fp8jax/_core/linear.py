@@ -143,10 +143,12 @@ class LinearPlan:
             dx, known = self._gemm("dgrad", self._for("dgrad", GRADIENT, dy, dy.rowwise), w, offsets, epilogue)
         if x is not None:
             dw, _ = self._gemm("wgrad", x, self._for("wgrad", GRADIENT, dy, dy.columnwise), offsets)
+        counted = None if state is None else self._tally((*statistics, _statistics(dy)), state)
         if any(matrix.gathered_axes for matrix in self.layout[1:]):
             # With this tie, each GEMM hides the other's collectives. Without it, all wgrads come last.
             dx, known, dw = jax.lax.optimization_barrier((dx, known, dw))
-        counted = None if state is None else self._tally((*statistics, _statistics(dy)), state)
+            if self.groups:  # Devices add up their tallies afterwards, which must not take dgrad from the scatter.
+                dx, counted = jax.lax.optimization_barrier((dx, counted))
         if dy.row_sums is None and _has_row_sums(dy):  # No cast has read the gradient.
             dy = Operand(row_sums=jax.tree.map(lambda x: x.reshape(len(x), -1), dy.source).row_sums())
         return Backward(dx, known, dw, counted, dy.row_sums)
