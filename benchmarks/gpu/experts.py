@@ -1,5 +1,6 @@
 """The three grouped GEMMs, and a mixture-of-experts layer with its routing, against the BF16 ragged dots of JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from fp8jax._backends.cases import gemm_arguments
 from fp8jax._perf.tune import layer_gemms
 from fp8jax.nnx import MoE
 from pallas_kernels.blocks import GROUP_ROWS
+from pallas_kernels.epilogues import Accumulate
 
 from . import sizes
 from .harness import Contender, Result, Work, gaussians, kernel_backend, side_by_side
@@ -59,8 +61,8 @@ def gemm(small: bool) -> Iterator[Result]:
         "wgrad": ((rows, k), (rows, n)),
     }
 
-    def ours(recipe: str, name: str, shape: tuple[int, ...], load: np.ndarray | None = None) -> Contender:
-        gemm = layer_gemms(fp8jax.get_recipe(recipe), *shape)[name]
+    def ours(recipe: str, name: str, shape: tuple[int, ...], load: np.ndarray | None = None, **more: Any) -> Contender:
+        gemm = dataclasses.replace(layer_gemms(fp8jax.get_recipe(recipe), *shape)[name], **more)
         tiles = None if load is None else tuple(map(int, -(-load // GROUP_ROWS)))
         return Contender(functools.partial(backend.gemm, gemm), functools.partial(gemm_arguments, gemm, tiles))
 
@@ -73,6 +75,9 @@ def gemm(small: bool) -> Iterator[Result]:
         fixed = {f"{recipe}, dense": ours(recipe, name, dense) for recipe in recipes}
         for label, load in list(sizes.loads(groups, rows).items())[small:]:
             contenders = fixed | {recipe: ours(recipe, name, (rows, k, n, groups), load) for recipe in recipes}
+            if name == "wgrad":  # This includes a copy of the total, which a train step updates in place.
+                adding = ours("current", name, (rows, k, n, groups), load, epilogue=Accumulate.name)
+                contenders["current, added to a total"] = adding
             inputs = with_load(functools.partial(gaussians, *shapes[name]), load)
             contenders |= {
                 peer: Contender(gemms[name], inputs, is_optional=True) for peer, gemms in _peers(small).items()

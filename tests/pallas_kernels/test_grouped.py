@@ -9,9 +9,9 @@ import pytest
 from flax import nnx
 
 import fp8jax
-from fp8jax._backends.cases import cast_matrix
+from fp8jax._backends.cases import cast_matrix, gemm_arguments
 from fp8jax._backends.check import fault_of
-from fp8jax._quant.descriptors import Gemm
+from fp8jax._quant.descriptors import Gemm, layer_gemms
 from fp8jax._quant.qarray import QArray
 from pallas_kernels import h100
 from pallas_kernels.blocks import PER_ROW, PER_TENSOR
@@ -182,3 +182,15 @@ def test_it_compiles_to_one_kernel_with_no_spills(case):
     (binary,) = test_h100.compiled(call[0], test_h100.MOSAIC, *call[1:])
     assert binary.count("UTMALDG")
     assert bool(binary.count("QGMMA")) == (axis != "cast")
+
+
+@on_an_h100
+@pytest.mark.parametrize("recipe", ["current", "block"])
+def test_a_grouped_gemm_adds_to_its_total_by_tma_with_no_spills(recipe):
+    gemm = layer_gemms(fp8jax.get_recipe(recipe), 8192, 2048, 1536, groups=16)["wgrad"]
+    gemm = dataclasses.replace(gemm, epilogue="accumulate")
+    arguments = jax.eval_shape(functools.partial(gemm_arguments, gemm))
+    (binary,) = h100.binaries(h100.lower(functools.partial(test_h100.MOSAIC.gemm, gemm), *arguments))
+    assert binary.count("UTMAREDG")
+    assert not binary.spilled_bytes
+    assert not binary.serializes_wgmma
