@@ -126,9 +126,8 @@ def _add_outputs(
 def _add_results(eqn: JaxprEqn, operands: list[Array], totals: Totals) -> tuple[list[Array | None], Totals] | None:
     """As `_add_outputs`, or None if the equation has no better place for the sums than after it."""
     params = eqn.params
-    if eqn.primitive.name == "scan" and takes_state(
-        eqn
-    ):  # What the scan would stack is added to totals that it carries.
+    if eqn.primitive.name == "scan" and takes_state(eqn):
+        # What the scan would stack is added to totals that it carries.
         by_trip = [to and _Total(lax.collapse(to.stack, 0, 2), to.place * params["length"]) for to in totals]
         outputs, by_trip = call_with_state(eqn, operands, by_trip, _add_outputs)
         pairs = zip(totals, by_trip, strict=True)

@@ -64,6 +64,8 @@ def typed_like(stack: Array, like: Any) -> Array:
 def _sum_in(loop: JaxprEqn, index: int) -> JaxprEqn | None:
     """The equation that adds to this carry, if nothing else in the loop reads the carry or the sum."""
     test, body, place = loop.params["cond_jaxpr"].jaxpr, loop.params["body_jaxpr"].jaxpr, index - len(loop.outvars)
+    if test.outvars[0].aval.shape:  # Under vmap, some examples stop before others.
+        return None
     before, after, uses = body.invars[place], body.outvars[index], _uses(body)
     if isinstance(after, Literal) or (uses[before], uses[after], _uses(test)[test.invars[place]]) != (1, 1, 0):
         return None

@@ -108,9 +108,8 @@ def training_memory(config: Config, shape: MeshShape) -> Footprint:
     if config.lora.rank:
         return _lora_memory(config, shards, activations, workspace=max(one_block, logits * (4 + itemsize)))
 
-    fp8_copies = (
-        2 if accumulates else 1 - (model.remat == "full") * model.remat_share
-    )  # Prepared weights are held in both orientations.
+    # Prepared weights are held in both orientations.
+    fp8_copies = 2 if accumulates else 1 - (model.remat == "full") * model.remat_share
     weights = (in_fp8 * fp8_copies + (kernels - in_fp8) * itemsize * (model.remat == "none")) / shards
     table = model.vocab_size * model.width / shape.tensor
     loss = table * (itemsize + 4) + logits * 2 * itemsize + 3 * itemsize * tokens * model.width

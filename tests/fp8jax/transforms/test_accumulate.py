@@ -161,6 +161,9 @@ def test_a_loop_that_adds_to_a_result(loop):
     for trips in (0, 3):
         expected = jax.tree.map(jnp.add, totals, fn(x, trips))
         np.testing.assert_allclose(jax.jit(fp8jax.accumulate(fn))(totals, x, trips), expected, rtol=1e-6)
+    mapped, trips = jax.vmap(fn), jnp.arange(6) % 4
+    expected = jax.tree.map(jnp.add, totals, mapped(x, trips))
+    np.testing.assert_allclose(fp8jax.accumulate(mapped)(totals, x, trips), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("recipe", "skewed"), [("current", False), ("block", True)])
