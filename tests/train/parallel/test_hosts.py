@@ -71,7 +71,7 @@ def test_two_processes_stop_together_survive_a_kill_and_hand_over_to_one(tmp_pat
     small.finish(small.start(*KEYS, f"out_dir={tmp_path / 'one'}"))
     found, expected = (np.array([row[:2] for row in small.losses(path)]) for path in (folder, tmp_path / "one"))
     np.testing.assert_allclose(found[:5], expected[:5], rtol=1e-3)
-    np.testing.assert_allclose(found, expected, rtol=0.03)
+    np.testing.assert_allclose(found, expected, rtol=2e-3)
 
 
 SLOW_FIRST = """

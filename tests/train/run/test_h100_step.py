@@ -1,5 +1,6 @@
 """The train step as an H100 would run it, read from the compiler."""
 
+import collections
 import re
 
 import pytest
@@ -22,7 +23,7 @@ def layer_kernels(found):
     return [i for i in found if i.opcode == "custom-call" and re.search("fp8_(matmul|fused)|/[dw]grad/", i.rest)]
 
 
-def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
+def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_no_activations():
     config = load_config("llama3-1b", ["model.layers=2", "data.batch_size=24"])
     compiled = compile_step(config, 8)
     found = hlo.instructions(compiled.as_text())
@@ -34,12 +35,15 @@ def test_the_1b_step_on_eight_devices_runs_our_gemms_and_gathers_only_weights():
     assert "forward" in hidden
 
     model = config.model
-    gathers = [i for i in found if re.fullmatch("all-gather(-done)?", i.opcode)]
-    narrow = [gather for gather in gathers if "bf16" not in gather.shape]
-    assert {array for gather in narrow for array in re.findall(r"(\w+)\[", gather.shape)} == {"u8"}
-    weights = kernel_weights(model)
-    assert sum(gather.nbytes for gather in narrow) == 2 * weights  # once for each pass
-    assert {gather.nbytes for gather in gathers if gather not in narrow} == {2 * model.vocab_size * model.width}
+    gathered = collections.Counter()
+    for gather in (i for i in found if re.fullmatch("all-gather(-done)?", i.opcode)):
+        for dtype, dims in re.findall(r"(\w+)(\[[\d,]*\])", gather.shape):
+            gathered[dtype] += hlo.array_bytes(dtype + dims)
+    assert gathered == {
+        "u8": 2 * kernel_weights(model),  # once for each pass
+        "bf16": 2 * model.vocab_size * model.width,  # the head
+        "s32": 4 * config.data.batch_size * config.data.seq_len,  # Token ids travel in place of the embedding's table.
+    }
     assert training_memory(config, MeshShape(fsdp=8)).peak == pytest.approx(peak_bytes(compiled), rel=0.15)
 
 
