@@ -33,9 +33,8 @@ KEYS = (
 )
 
 
-# Several files train this same run, so that it is compiled once. At a higher rate, runs that differ only in their
-# rounding drift apart by percents, which would hide a real difference.
-LONGER = ("precision.recipe=delayed", "steps=60", "checkpoint.every=20", "optim.learning_rate=2e-3")
+# Several files train this same run, so that it is compiled once.
+LONGER = ("precision.recipe=delayed", "steps=60", "checkpoint.every=20")
 
 
 def config(*keys):

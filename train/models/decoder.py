@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
@@ -111,16 +110,12 @@ class Decoder(nnx.Module):
                 sliding=flag if sliding is None else sliding,
                 fp8=getattr(block, ATTENTION, None),
             )
-            block = jax.tree.map(_keep_layout, block) if self.stacks else block
+            # XLA would transpose a whole stack of frozen kernels before its loop, and so hold them twice.
+            block = prefetch.row_major(block) if self.stacks else block
             if remat in _RUN_AGAIN:  # The second forward pass and dgrad then share one gather.
                 block = prefetch.prepared(block)
                 block = prefetch.with_gathered(block, prefetch.gather(block))
-
-            def beside_the_largest_gather(*inputs: Any, **gains: Any) -> jax.Array:
-                return prefetch.once_gathered(block.mlp.gate_up, attend(*inputs, **gains))
-
-            is_dense = not isinstance(block.mlp, fp8jax.nnx.MoE)  # The router hides the gather of experts.
-            return block.with_balance(x, beside_the_largest_gather if is_dense else attend, marks.presence)
+            return block.with_balance(x, attend, marks.presence)
 
         if remat == "none":
             return apply
@@ -183,11 +178,6 @@ class Decoder(nnx.Module):
 
 def _scan(apply: Callable[..., Any], x: jax.Array, stack: Block, flags: jax.Array | None, marks: Marks) -> Any:
     return jax.lax.scan(lambda x, own: apply(x, *own, marks), x, (stack, flags))
-
-
-def _keep_layout(array: jax.Array) -> jax.Array:
-    """XLA would transpose a whole stack of frozen kernels before its loop, and so hold them twice."""
-    return with_layout_constraint(array, Layout(tuple(range(array.ndim)))) if array.dtype.itemsize == 1 else array
 
 
 def _slice(indices: range) -> slice:

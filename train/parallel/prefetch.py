@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 import fp8jax
 from fp8jax._quant.operand import Prepared
@@ -23,7 +24,7 @@ from pallas_kernels.blocks import PER_TENSOR
 from pallas_kernels.plans import BLOCK_128X128
 
 from .mesh import FSDP
-from .passes import Passes, at
+from .passes import Passes, Tree, at
 
 Module = Any
 Gathered = dict[str, QArray]
@@ -77,7 +78,8 @@ def gather(block: Module, only: str | None = None) -> Gathered:
 def with_gathered(block: Module, gathered: Gathered) -> Module:
     block = nnx.clone(block)
     for name, layer in _layers(block).items():
-        copy, rows = gathered[name], len(layer._geometry().batch)
+        # Left to itself, XLA may transpose the gathered copy, and then transpose it back for the other one.
+        copy, rows = row_major(gathered[name]), len(layer._geometry().batch)
         axes, other = (
             ((rows, -1), "columnwise") if (side := _sharded_side(layer)) == "rowwise" else ((-1, rows), "rowwise")
         )
@@ -85,6 +87,15 @@ def with_gathered(block: Module, gathered: Gathered) -> Module:
         copies: Prepared = layer.kernel_copies.get_value()
         layer.kernel_copies = KernelCopies(dataclasses.replace(copies, spec=_without_fsdp(layer, copies.spec), **both))
     return block
+
+
+def row_major(tree: Tree) -> Tree:
+    """Fixes the layout in memory of each FP8 array."""
+
+    def fixed(x: Array) -> Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if x.dtype.itemsize == 1 else x
+
+    return jax.tree.map(fixed, tree)
 
 
 def once_gathered(layer: Projection, x: Array) -> Array:

@@ -16,7 +16,8 @@ from tests.train import small
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-KEYS = small.LONGER
+# At a higher rate, runs that differ only in their rounding drift apart by percents, which would hide a real difference.
+KEYS = (*small.LONGER, "optim.learning_rate=2e-3")
 
 
 def reserved_port():

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from fp8jax.nnx import Linear, MoE, RMSNormLinear, SwiGLU
 
 from ...config import Config, LayerConfig
+from ...parallel import prefetch
 from ...parallel.mesh import FSDP, HEADS, RESIDUAL
 from .attention import Fp8Attention
 from .basics import DTYPES, INIT_STD, Norm, normal
@@ -79,7 +80,10 @@ class Block(nnx.Module):
         self, x: jax.Array, attend: Attend, presence: jax.Array | None = None
     ) -> tuple[jax.Array, Balance | None]:
         gains = (self.q_norm.gain, self.k_norm.gain) if hasattr(self, "q_norm") else None
-        y = self.out(attend(self._qkv(x), gains=gains), out_sharding=RESIDUAL)
+        attended = attend(self._once_gathered("out", self._qkv(x)), gains=gains)
+        y = self.out(self._once_gathered("mlp/gate_up", attended), out_sharding=RESIDUAL)
+        if self.out.recipe.name == "delayed":  # The GEMM of gate and up may end in an all-reduce, and hide no gather.
+            y = self._once_gathered("mlp/down", y)
         x += self.out_norm(y) if hasattr(self, "out_norm") else y
         if isinstance(self.mlp, MoE):
             mask = None if presence is None else presence > 0
@@ -99,6 +103,11 @@ class Block(nnx.Module):
         absent = [name for name in ("q_up", "kv_up") if not hasattr(self, name)]
         absent += SHARED_PROJECTIONS if getattr(self.mlp, "shared", None) is None else ()
         return tuple(name for name in ALL_PROJECTIONS if name not in absent)
+
+    def _once_gathered(self, name: str, x: Any) -> Any:
+        """Makes the work that gives `x` hide that kernel's gather. With experts, the router hides more."""
+        is_tied = isinstance(x, jax.Array) and not isinstance(self.mlp, MoE)
+        return prefetch.once_gathered(self.projection(name), x) if is_tied else x
 
     def _qkv(self, x: jax.Array) -> jax.Array | Latent:
         if not hasattr(self, "kv_up"):
