@@ -27,6 +27,7 @@ model:
   norm_epsilon: 1e-6
   scan: true
   remat: full
+  loss_chunk: 8192
 
 precision:
   recipe: block

@@ -71,7 +71,9 @@ class GemmPlan(NamedTuple):
     promote: bool  # always, with scales along K
     out_dtype: jnp.dtype
     tiles: Tiles
-    grouped_rows: int = 0  # how many of the buffer's rows are expected to be in a group; it serves only estimates
+    # These two serve only estimates: the groups that can have rows, and the buffer's rows that are expected in them.
+    groups: int = 0
+    grouped_rows: int = 0
     rounds: int = 1  # CTAs for each SM, which the GPU starts as SMs come free
     transposed: tuple[bool, bool] = (False, False)  # whether `a`, and `b`, is stored with K first; only in 16 bits
 

@@ -280,8 +280,8 @@ class GemmEquation(Equation):
         offsets, epilogue = (third if self.epilogue else (third, None)) if self.groups else (None, third)
         epilogue = epilogue if self.epilogue else None  # Under Auto axes, the third operand is only a hint.
         offsets = None if offsets is None else offsets[0]
-        if self.groups and self.name != "wgrad":
-            b = jax.tree.map(lambda x: x.reshape(self.groups, -1, x.shape[-1]), b)
+        if offsets is not None and self.name != "wgrad":
+            b = jax.tree.map(lambda x: x.reshape(len(offsets) - 1, -1, x.shape[-1]), b)
         if backend is None or not isinstance(a, QArray) or not isinstance(b, QArray):
             return self._high_precision(backend, a, b, dtype, offsets)  # type: ignore[arg-type]
         if rows is not None:

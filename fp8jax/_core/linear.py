@@ -46,6 +46,7 @@ class Residuals(NamedTuple):
     state: Array | None
     statistics: tuple[Array | None, ...]  # the amax and the counts of x, and of w
     offsets: Array | None
+    layer: Array | None  # that of `w`, if it is a stack
 
 
 class Forward(NamedTuple):
@@ -121,18 +122,19 @@ class LinearPlan:
         forward, wgrad = self._spec("forward", LHS), self._spec("wgrad", LHS) if dw else None
         x, w = self.cast(LHS, x, state, forward, wgrad, offsets), self.cast_weight(w, state, dx)
         a, b = self._for("forward", LHS, x, x.rowwise), self._for("forward", RHS, w, w.columnwise)
-        y, known = self._gemm("forward", a, b, offsets, epilogue)
+        y, known = self._gemm("forward", a, b, offsets, epilogue, w.layer)
         residuals = Residuals(
             x=self._for("wgrad", LHS, x, x.columnwise) if dw else None,
             w=self._for("dgrad", RHS, w, w.rowwise) if dx else None,
             state=state,
             statistics=() if state is None else (_statistics(x), _statistics(w)),
             offsets=offsets,
+            layer=w.layer,
         )
         return Forward(y, known, residuals)
 
     def backward(self, residuals: Residuals, dy: Operand, epilogue: Epilogue | None = None) -> Backward:
-        x, w, state, statistics, offsets = residuals
+        x, w, state, statistics, offsets, layer = residuals
         rowwise = None if w is None else self._spec("dgrad", GRADIENT)
         columnwise = None if x is None else self._spec("wgrad", GRADIENT)
         if state is not None and self.settings.recipe.uses_fp8 and not (rowwise or columnwise):
@@ -140,7 +142,7 @@ class LinearPlan:
         dy = self.cast(GRADIENT, dy, state, rowwise, columnwise, offsets)
         dx, known, dw = None, Operand(), None
         if w is not None:
-            dx, known = self._gemm("dgrad", self._for("dgrad", GRADIENT, dy, dy.rowwise), w, offsets, epilogue)
+            dx, known = self._gemm("dgrad", self._for("dgrad", GRADIENT, dy, dy.rowwise), w, offsets, epilogue, layer)
         if x is not None:
             dw, _ = self._gemm("wgrad", x, self._for("wgrad", GRADIENT, dy, dy.columnwise), offsets)
         counted = None if state is None else self._tally((*statistics, _statistics(dy)), state)
@@ -237,12 +239,22 @@ class LinearPlan:
         return self._high_precision(tensor, x).astype(self.dtypes[LHS])
 
     def _gemm(
-        self, name: str, a: GemmOperand, b: GemmOperand, offsets: Array | None, epilogue: Epilogue | None = None
+        self,
+        name: str,
+        a: GemmOperand,
+        b: GemmOperand,
+        offsets: Array | None,
+        epilogue: Epilogue | None = None,
+        layer: Array | None = None,
     ) -> tuple[Array, Operand]:
         (_, x, w, y), (_, m, k, n), is_fp8 = self.layout, self.sizes, isinstance(a, QArray)
+        if is_fp8 and layer is not None and offsets is not None:
+            # The stack is one list of groups, and those of the other layers have no rows.
+            b = jax.tree.map(lambda stack: jax.lax.collapse(stack, 0, 2), b)
+            offsets = offsets[jnp.clip(jnp.arange(b.shape[0] + 1) - layer * self.groups, 0, self.groups)]
 
         def weight(matrix: Matrix) -> Matrix:
-            return matrix.inside_shard_map().stacked(self.groups) if self.groups else matrix
+            return matrix if offsets is None else matrix.inside_shard_map().stacked(len(offsets) - 1)
 
         read = self.weight_copies if is_fp8 else w
         matrices, labels, shape, result = {

@@ -109,6 +109,7 @@ class Gemm:
             promote=self.promote,
             out_dtype=self.out_dtype,
             tiles=tiles,
+            groups=self.groups,
             grouped_rows=rows,
             transposed=self.transposed,
         )

@@ -24,6 +24,8 @@ class Operand:
     sums: Array | None = None  # float32 [1, n]: of each column
     row_sums: Array | None = None  # float32 [m, 1]: those of the source's chain
     row_amax: Array | None = None  # float32 [m, 1], for rows in groups: at least each row's amax
+    # For the weights of groups: the copies are stacks of layers, and the GEMMs read this layer where it is.
+    layer: Array | None = None
     # The mesh axes of each dimension when the copies were made.
     spec: tuple[tuple[str, ...], ...] = dataclasses.field(default=(), metadata={"static": True})
     is_constant: bool = dataclasses.field(default=False, metadata={"static": True})  # It gets no gradient.

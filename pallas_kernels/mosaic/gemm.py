@@ -194,4 +194,5 @@ def _work(
     is_along_k = isinstance(scheduler, GroupedAlongK)
     rows, of_weights = k if is_along_k else m, cost.nbytes(result if is_along_k else whole.b)
     share, kind = min(plan.grouped_rows / rows, 1) or 1, "grouped bf16" if plan.scales is GemmScales.NONE else "grouped"
-    return cost.Work(kind=kind, flops=2 * m * k * n * share, bytes=read + of_weights + (moved - of_weights) * share)
+    used = of_weights * (plan.groups / scheduler.batch.shape[0] or 1)  # `b` may hold other layers' groups too.
+    return cost.Work(kind=kind, flops=2 * m * k * n * share, bytes=read + used + (moved - of_weights) * share)

@@ -78,12 +78,12 @@ def gather(block: Module, only: str | None = None) -> Gathered:
 def with_gathered(block: Module, gathered: Gathered) -> Module:
     block = nnx.clone(block)
     for name, layer in _layers(block).items():
-        # Left to itself, XLA may transpose the gathered copy, and then transpose it back for the other one.
-        copy, rows = row_major(gathered[name]), len(layer._geometry().batch)
+        copy, rows = gathered[name], len(layer._geometry().batch)
         axes, other = (
             ((rows, -1), "columnwise") if (side := _sharded_side(layer)) == "rowwise" else ((-1, rows), "rowwise")
         )
         both: Any = {side: copy, other: jax.tree.map(lambda x, axes=axes: jnp.moveaxis(x, *axes), copy)}
+        both = row_major(both)  # Or XLA may make the gathered copy again, by transposing the other one.
         copies: Prepared = layer.kernel_copies.get_value()
         layer.kernel_copies = KernelCopies(dataclasses.replace(copies, spec=_without_fsdp(layer, copies.spec), **both))
     return block

@@ -20,7 +20,9 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 import fp8jax
+from fp8jax._quant.operand import Prepared
 from fp8jax._transforms.accumulate import accumulate_at
+from pallas_kernels.plans import TILE
 
 from ..config import Config
 from ..data.batch import Batch, Marks
@@ -83,8 +85,19 @@ class _Stage:
         return apply(x, without_fp8(nnx.merge(self._split[0], weights, rest, copy=True), kind), slides, marks)
 
     def _weights(self, slot: Array) -> tuple[Any, Any]:
-        weights, rest, slides = at((*self._split[1:], self.slides), slot)
-        return weights, (rest, slides)
+        model, mesh = self.config.model, jax.sharding.get_abstract_mesh().shape
+        # Gathering or padding a kernel would copy the whole stack.
+        is_in_place = mesh["fsdp"] == 1 and not (model.width % TILE or model.mlp_width % (mesh["tensor"] * TILE))
+
+        def of_layer(stack: Any) -> Any:
+            """The experts' GEMMs read their FP8 kernels in the stack, which saves copying them for each microbatch."""
+            own = at(stack, slot)
+            if isinstance(stack, Prepared) and stack.batch_rank and is_in_place:
+                return dataclasses.replace(own, rowwise=stack.rowwise, columnwise=stack.columnwise, layer=slot)
+            return own
+
+        fixed = jax.tree.map(of_layer, (self._split[2], self.slides), is_leaf=lambda x: isinstance(x, Prepared))
+        return at(self._split[1], slot), fixed
 
     def _forward(self, passes: Passes, task: Task, index: Array, carry: _Carry) -> _Carry:
         slot, marks = task.first + index, at(self.batch.marks, task.microbatch)

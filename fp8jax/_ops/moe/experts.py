@@ -196,7 +196,7 @@ def _packed(linear: LinearPlan, w: Operand) -> Operand:
     """The least that a further round needs of a weight: often only what the first round keeps anyway."""
     source = Operand.of(w.value.astype(linear.dtypes[LHS])).source if linear.settings.recipe.high_precision else None
     blocks = {copy and copy.block for copy in (w.rowwise, w.columnwise)}
-    is_transpose = blocks in ({PER_TENSOR}, {BLOCK_128X128})
+    is_transpose = blocks in ({PER_TENSOR}, {BLOCK_128X128}) and w.layer is None
     return dataclasses.replace(w, source=source, columnwise=None if is_transpose else w.columnwise)
 
 

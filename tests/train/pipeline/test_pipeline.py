@@ -1,6 +1,7 @@
 """Pipelines, and replicas that add their gradients once. The oracle is the same run on one device."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from fp8jax._perf import hlo
 from fp8jax._perf.estimate import peak_bytes
 from fp8jax_train.data.batch import Batch
 from fp8jax_train.parallel.mesh import make_mesh, tokens_spec
+from fp8jax_train.pipeline import loop
 from fp8jax_train.run.loop import train
 from fp8jax_train.run.step import abstract_step, initial_state, make_eval_step, make_train_step
 from tests.cases import matrix
@@ -85,6 +87,29 @@ def test_experts_keep_their_balance_loss_under_interleaved_stages():
 )
 def test_fp8_follows_one_device(recipe, other):
     assert_follows(f"precision.recipe={recipe}", f"mesh.pipeline=2 {other}", 5e-3, norms=False)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "other"),
+    [
+        ("block", "mesh.expert=4 model.top_k=1 model.remat=full"),
+        pytest.param("current", "precision.backend=mosaic", marks=pytest.mark.exhaustive),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:On a CPU the mosaic backend")
+def test_experts_give_the_same_step_from_their_stack_as_from_a_copy(recipe, other, monkeypatch):
+    sizes = "model.layers=4 model.experts=4 model.width=128 model.mlp_width=128 optim.microbatches=2 mesh.pipeline=2"
+    config, mesh = placed(f"{sizes} precision.recipe={recipe} {other}")
+    batch = jax.device_put(Batch(TOKENS[0]), jax.NamedSharding(mesh, tokens_spec(mesh)))
+    results, copies = [], []
+    for tile in (loop.TILE, 256):  # Kernels that are not whole tiles are copied.
+        monkeypatch.setattr(loop, "TILE", tile)
+        state = initial_state(config, mesh)
+        step = make_train_step(config, mesh).lower(state, batch)
+        copies.append(len(re.findall(r"dynamic_slice.*-> tensor<1x4x[\dx]*ui8>", step.as_text())))
+        results.append(step.compile()(state, batch))
+    assert copies[0] == 0 < copies[1]
+    jax.tree.map(np.testing.assert_array_equal, *results)
 
 
 def test_four_stages_have_one_devices_histories_and_health():
