@@ -31,7 +31,7 @@ def write_adapter(model: Pretrained, folder: Path, layout: Layout | None, out: P
                 targets[module.rpartition(".")[2]] = None
                 tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(own_a.T)
                 tensors[f"base_model.model.{module}.lora_B.weight"] = own_b
-    save_tensors(folder / "adapter_model.safetensors", tensors)
+    save_tensors(folder / "adapter_model.safetensors", tensors.items())
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

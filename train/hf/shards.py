@@ -1,6 +1,8 @@
 """Safetensors, in one file or in shards with an index, read and written a tensor at a time."""
 
+import itertools
 import json
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +10,6 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from ..errors import UserError
 from .location import Location, read_json
@@ -19,10 +20,12 @@ SHARD_BYTES = 4_000_000_000
 _DTYPES = {
     "F64": np.float64,
     "F32": np.float32,
-    "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
 }
+# In the order of a file. The widest come first, so that every tensor is aligned.
+_WRITTEN = {np.dtype(dtype): name for name, dtype in (_DTYPES | {"U8": np.uint8}).items()}
 
 
 def _files(location: Location) -> list[str]:
@@ -110,36 +113,48 @@ class Shards:
         return np.asarray(np.memmap(tensor.path, _DTYPES[tensor.dtype], "r", tensor.offset, tensor.shape))
 
 
-def save_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    try:
-        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes the file readable by its owner alone.
+def save_tensors(path: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, int]:
+    """Writes one file, and returns each tensor's bytes.
+
+    The library would need all tensors in memory at once. Here they wait on the disk until the header is known.
+    """
+    waiting: dict[str, Tensor] = {}
+    with tempfile.TemporaryFile(dir=path.parent) as spool, path.open("wb") as file:
+        for name, array in tensors:
+            dtype, offset = _WRITTEN[array.dtype], spool.tell()
+            waiting[name] = Tensor(path=path, offset=offset, nbytes=array.nbytes, shape=array.shape, dtype=dtype)
+            spool.write(array.ravel().view(np.uint8).data)
+        ranks = list(_WRITTEN.values())
+        in_order = sorted(waiting.items(), key=lambda item: (ranks.index(item[1].dtype), item[0]))
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        edges = itertools.pairwise(itertools.accumulate((tensor.nbytes for _, tensor in in_order), initial=0))
+        for (name, tensor), span in zip(in_order, edges, strict=True):
+            header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, tensor in in_order:
+            spool.seek(tensor.offset)
+            file.write(spool.read(tensor.nbytes))
+    return {name: tensor.nbytes for name, tensor in waiting.items()}
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Holds one shard in memory at a time."""
-    written: list[list[str]] = []
-    held: dict[str, np.ndarray] = {}
-    total = size = 0
+    number = size = 0
 
-    def flush() -> None:
-        save_tensors(folder / str(len(written)), held)
-        written.append(list(held))
-        held.clear()
+    def shard_of(named: tuple[str, np.ndarray]) -> int:
+        nonlocal number, size
+        if size and size + named[1].nbytes > SHARD_BYTES:
+            number, size = number + 1, 0
+        size += named[1].nbytes
+        return number
 
-    for name, tensor in tensors:
-        if held and size + tensor.nbytes > SHARD_BYTES:
-            flush()
-            size = 0
-        held[name] = np.ascontiguousarray(tensor)
-        total, size = total + tensor.nbytes, size + tensor.nbytes
-    flush()
+    written = [save_tensors(folder / str(index), own) for index, own in itertools.groupby(tensors, shard_of)]
     count = len(written)
     files = [SINGLE] if count == 1 else [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-    for number, file in enumerate(files):
-        (folder / str(number)).rename(folder / file)
+    for index, file in enumerate(files):
+        (folder / str(index)).rename(folder / file)
     if count > 1:
-        places = {name: file for file, names in zip(files, written, strict=True) for name in names}
+        places = {name: file for file, sizes in zip(files, written, strict=True) for name in sizes}
+        total = sum(sum(sizes.values()) for sizes in written)
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))
