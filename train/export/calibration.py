@@ -1,6 +1,7 @@
 """Each projection's quantization error, static input scale and fitted kernel. One block is on the device at a time."""
 
 import functools
+import gc
 from typing import NamedTuple
 
 import jax
@@ -53,6 +54,8 @@ def measure(model: Pretrained, layout: Layout, sample: Sample | None, fit: bool 
             scale = float(getattr(layer, "input_scale", np.ones(()))[...]) if layout.static else None
             fitted = jax.device_get(layer.frozen_kernel) if fit else None
             measured[f"blocks/{index}/{name}"] = Measured(error=report.errors[name], input_scale=scale, fitted=fitted)
+        del block, layer
+        gc.collect()  # Cycles of references would keep this block's weights beside the next few.
     return measured
 
 

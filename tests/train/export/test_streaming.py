@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from fp8jax_train.export.calibration import measure
 from fp8jax_train.export.model import write_model
+from fp8jax_train.hf.layouts import layout_for
 from fp8jax_train.hf.shards import SINGLE, write_shards
 from fp8jax_train.inference.pretrained import Pretrained, opened
 from fp8jax_train.models.costs import kernel_weights
@@ -17,7 +19,7 @@ from tests.train import small
 
 
 @pytest.mark.usefixtures("quick_compiles")
-def test_an_export_holds_less_than_a_block_of_a_run(tmp_path, monkeypatch):
+def test_exporting_and_quantizing_hold_at_most_a_block_of_a_run(tmp_path, monkeypatch):
     keys = "model.layers=8", "model.scan=true", "precision.recipe=bf16", "steps=1", f"out_dir={tmp_path / 'run'}"
     train(config := small.config(*keys))
     earlier, held, weight = jax.live_arrays(), [], Pretrained.weight
@@ -30,8 +32,10 @@ def test_an_export_holds_less_than_a_block_of_a_run(tmp_path, monkeypatch):
     monkeypatch.setattr(Pretrained, "weight", watched)
     with opened(str(tmp_path / "run")) as model:
         write_model(model, tmp_path, None, {}, ())
-    assert len(held) > 8 * 4
-    assert max(held) < 4 * kernel_weights(config.model) / 8
+        assert len(held) > 8 * 4
+        assert max(held) < (block := 4 * kernel_weights(config.model) / 8)
+        measure(model, layout_for("rowwise", config.model), None)
+        assert max(held) < 1.1 * block
 
 
 def test_the_host_holds_a_few_tensors_however_many_are_written(tmp_path):
