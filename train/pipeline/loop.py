@@ -91,10 +91,10 @@ class _Stage:
 
         def of_layer(stack: Any) -> Any:
             """The experts' GEMMs read their FP8 kernels in the stack, which saves copying them for each microbatch."""
-            own = at(stack, slot)
-            if isinstance(stack, Prepared) and stack.batch_rank and is_in_place:
-                return dataclasses.replace(own, rowwise=stack.rowwise, columnwise=stack.columnwise, layer=slot)
-            return own
+            if not (isinstance(stack, Prepared) and stack.batch_rank and is_in_place):
+                return at(stack, slot)
+            amax, counts = at((stack.amax, stack.counts), slot)
+            return dataclasses.replace(stack, amax=amax, counts=counts, layer=slot)
 
         fixed = jax.tree.map(of_layer, (self._split[2], self.slides), is_leaf=lambda x: isinstance(x, Prepared))
         return at(self._split[1], slot), fixed
