@@ -46,7 +46,7 @@ class Residuals(NamedTuple):
     state: Array | None
     statistics: tuple[Array | None, ...]  # the amax and the counts of x, and of w
     offsets: Array | None
-    layer: Array | None  # that of `w`, if it is a stack
+    layer: Array | None  # which layer to read, if `w` is a stack of layers
 
 
 class Forward(NamedTuple):
@@ -149,7 +149,7 @@ class LinearPlan:
         if any(matrix.gathered_axes for matrix in self.layout[1:]):
             # With this tie, each GEMM hides the other's collectives. Without it, all wgrads come last.
             dx, known, dw = jax.lax.optimization_barrier((dx, known, dw))
-            if self.groups:  # Devices add up their tallies afterwards, which must not take dgrad from the scatter.
+            if self.groups:  # Otherwise dgrad may overlap the tallies' small all-reduce, and leave the scatter exposed.
                 dx, counted = jax.lax.optimization_barrier((dx, counted))
         if dy.row_sums is None and _has_row_sums(dy):  # No cast has read the gradient.
             dy = Operand(row_sums=jax.tree.map(lambda x: x.reshape(len(x), -1), dy.source).row_sums())
@@ -249,7 +249,7 @@ class LinearPlan:
     ) -> tuple[Array, Operand]:
         (_, x, w, y), (_, m, k, n), is_fp8 = self.layout, self.sizes, isinstance(a, QArray)
         if is_fp8 and layer is not None and offsets is not None:
-            # The stack is one list of groups, and those of the other layers have no rows.
+            # The GEMM sees the groups of all layers, and the other layers' groups are empty.
             b = jax.tree.map(lambda stack: jax.lax.collapse(stack, 0, 2), b)
             offsets = offsets[jnp.clip(jnp.arange(b.shape[0] + 1) - layer * self.groups, 0, self.groups)]
 

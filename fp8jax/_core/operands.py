@@ -45,8 +45,9 @@ def operand_of(x: Checked, role: Role, recipe: Recipe, batch_rank: int = 0) -> O
         same_cast = quant_spec(x.recipe, RHS)._replace(delay=None) == quant_spec(recipe, RHS)._replace(delay=None)
         if not same_cast or batch_rank != x.batch_rank or role != (x.role or weight_role(x.ndim)):
             return plain
-        copies = {name: getattr(x, name) for name in ("rowwise", "columnwise", "amax", "counts", "layer", "spec")}
-        return dataclasses.replace(plain, **copies)
+        return dataclasses.replace(
+            plain, rowwise=x.rowwise, columnwise=x.columnwise, amax=x.amax, counts=x.counts, layer=x.layer, spec=x.spec
+        )
     mesh, is_weight = mesh_of(x), role.tensor == RHS
     if any(explicit_sizes(mesh)[axis] > 1 for axis in flat(spec_of(x.data))):
         return plain

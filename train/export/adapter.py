@@ -29,7 +29,7 @@ def write_adapter(model: Pretrained, folder: Path, layout: Layout | None, out: P
             each_a = np.repeat(of_experts, len(modules) // len(of_experts), axis=0)
             for module, own_a, own_b in zip(modules, each_a, family.split(projection, b), strict=True):
                 targets[module.rpartition(".")[2]] = None
-                tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(own_a.T)
+                tensors[f"base_model.model.{module}.lora_A.weight"] = own_a.T
                 tensors[f"base_model.model.{module}.lora_B.weight"] = own_b
     save_tensors(folder / "adapter_model.safetensors", tensors.items())
     config = {

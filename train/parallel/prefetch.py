@@ -83,7 +83,7 @@ def with_gathered(block: Module, gathered: Gathered) -> Module:
             ((rows, -1), "columnwise") if (side := _sharded_side(layer)) == "rowwise" else ((-1, rows), "rowwise")
         )
         both: Any = {side: copy, other: jax.tree.map(lambda x, axes=axes: jnp.moveaxis(x, *axes), copy)}
-        both = row_major(both)  # Or XLA may make the gathered copy again, by transposing the other one.
+        both = row_major(both)  # With free layouts, XLA may transpose the gathered copy and then transpose it back.
         copies: Prepared = layer.kernel_copies.get_value()
         layer.kernel_copies = KernelCopies(dataclasses.replace(copies, spec=_without_fsdp(layer, copies.spec), **both))
     return block

@@ -82,7 +82,8 @@ class Block(nnx.Module):
         gains = (self.q_norm.gain, self.k_norm.gain) if hasattr(self, "q_norm") else None
         attended = attend(self._once_gathered("out", self._qkv(x)), gains=gains)
         y = self.out(self._once_gathered("mlp/gate_up", attended), out_sharding=RESIDUAL)
-        if self.out.recipe.name == "delayed":  # The GEMM of gate and up may end in an all-reduce, and hide no gather.
+        # Under delayed scaling, XLA may not overlap down's gather with the GEMM of gate and up, so `out` hides it.
+        if self.out.recipe.name == "delayed":
             y = self._once_gathered("mlp/down", y)
         x += self.out_norm(y) if hasattr(self, "out_norm") else y
         if isinstance(self.mlp, MoE):
@@ -105,7 +106,7 @@ class Block(nnx.Module):
         return tuple(name for name in ALL_PROJECTIONS if name not in absent)
 
     def _once_gathered(self, name: str, x: Any) -> Any:
-        """Makes the work that gives `x` hide that kernel's gather. With experts, the router hides more."""
+        """Overlaps the named kernel's gather with the work that makes `x`. XLA orders a block with experts itself."""
         is_tied = isinstance(x, jax.Array) and not isinstance(self.mlp, MoE)
         return prefetch.once_gathered(self.projection(name), x) if is_tied else x
 
